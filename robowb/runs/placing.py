@@ -30,8 +30,9 @@ def stored_run(path: Path) -> RunFolder | None:
         raise BadInput(f"out is {shown(path)}, which is a file. Name a folder.")
     # papermill's output and a scheduler's log often arrive before the run does.
     welcome = {".ipynb", ".log", ".out", ".err"}
-    for item in path.glob("[!.]*"):
-        if item.suffix not in welcome and item.name != "status.json":
+    # A launch that was killed in its first instant has made the lock, and no manifest yet.
+    for item in [] if (path / ".lock").exists() else path.glob("[!.]*"):
+        if item.suffix not in welcome:
             raise BadInput(
                 f"out is {shown(path)}, which is not a run and already holds {item.name!r}. "
                 f"Name a new or empty folder, such as {shown(path / 'first')}."

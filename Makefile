@@ -1,0 +1,39 @@
+# Each target installs what it needs into .venv first.
+BIN := .venv/bin
+EXTRAS ?=
+M ?= babyai
+
+.PHONY: help setup demo test lint export lab learn
+
+help: ## list the targets
+	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
+
+setup: ## only install; add extras with EXTRAS="lab lerobot"
+	@scripts/setup.sh $(EXTRAS)
+
+demo: setup ## collect data, train BabyAI's four learning rules, and write a report
+	@$(BIN)/robowb demo
+
+test: lint ## every check that CI runs
+	$(BIN)/nbdev-test --n-workers 2
+	$(BIN)/pytest
+
+lint: ## only the static checks, and that robowb/ is a fresh export
+	@scripts/setup.sh dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/python scripts/check_export.py
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+export: ## format the notebooks, and generate robowb/ from them
+	@scripts/setup.sh dev
+	$(BIN)/ruff format
+	$(BIN)/python scripts/check_export.py --write
+
+lab: ## open JupyterLab
+	@scripts/setup.sh lab
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab
+
+learn: setup ## train method M over seeds with its controls, and check its required figures
+	@$(BIN)/python scripts/learn.py $(M)
