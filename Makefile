@@ -23,7 +23,7 @@ lint: ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 export: ## format the notebooks, and generate robowb/ from them

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from .base.errors import BadInput, RunFailed, Stopped, check_names
+from .base.processes import cores
 from .base.progress import note, shown
 from .base.settings import settings
 from .batch.notebooks import open_notebook, shipped
@@ -35,7 +36,8 @@ def _run_study(
         Job(notebook, {**own, **shared, "out": folder / name}, name) for name, own in plan.items()
     ]
     note(f"Training {len(jobs)} runs of the {method} notebook into {shown(folder)}.")
-    run_jobs(jobs)
+    # On two cores, three runs at once end sooner than two and then one.
+    run_jobs(jobs, max(3, cores()))
     if unfinished := [job for job in jobs if job.error]:
         kinds = {type(job.error) for job in unfinished}
         kind = next(kind for kind in (RunFailed, BadInput, Stopped) if kind in kinds)

@@ -61,7 +61,9 @@ if ! suitable .venv/bin/python; then
       "or name one: make setup PYTHON=/path/to/python3.12"
 fi
 
-echo "Installing robowb${extras:+[$extras]} into .venv. The first time, torch alone is about 3 GB." >&2
+size=
+[ -x .venv/bin/robowb ] || size=" This downloads about 3 GB, most of it torch."
+echo "Installing robowb${extras:+[$extras]} into .venv.$size" >&2
 # Without bytecode, every kernel and rank would compile torch again as it starts.
 "$uv" pip install --quiet --python .venv/bin/python --compile-bytecode \
   --constraints constraints.txt --editable ".${extras:+[$extras]}"

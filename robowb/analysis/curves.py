@@ -7,6 +7,7 @@ __all__ = ['KINDS', 'metrics_frame', 'series', 'worth_plotting', 'finish_axis', 
 
 # %% ../../nbs/analysis/curves.ipynb #3dd4d691
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ def worth_plotting(found: Mapping[str, Mapping[str, pd.Series]]) -> list[str]:
 
 def finish_axis(axis: Axes, title: str) -> None:
     """Name a curve's panel. Values that span more than two decades get a log scale."""
-    axis.set_title(literal(title), fontsize=10)
+    axis.set_title(literal(textwrap.fill(title, 34)), fontsize=10)
     axis.set_xlabel("step", fontsize=9)
     axis.locator_params(axis="x", nbins=5, integer=True)
     low, high = axis.dataLim.intervaly

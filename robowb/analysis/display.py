@@ -128,7 +128,7 @@ def picture(content: bytes | Path, caption: str, show_caption: bool = False) -> 
     escaped = html.escape(caption)
     below = f"<figcaption>{escaped}</figcaption>" if show_caption else ""
     return Shown(
-        '<figure style="display:inline-block;vertical-align:top;margin:0 1em 1em 0">'
+        '<figure style="display:inline-block;vertical-align:top;margin:0 8px 1em 0">'
         f'<img style="max-width:100%" alt="{escaped}" src="data:image/{kind};base64,{data}">'
         f"{below}</figure>",
         caption if show_caption else "",

@@ -40,7 +40,8 @@ def _rms(values: NDArray[np.floating]) -> float:
 
 def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
     """Each tensor's rms in up to `most` checkpoints, and that of its change since the first."""
-    steps, first, rows = run.checkpoints, {}, []
+    steps, rows = run.checkpoints, []
+    first: dict[str, NDArray[np.floating]] = {}
     for index in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round()):
         step, folder = find_checkpoint(run.path, steps[int(index)])
         for name, values in read_weights(folder / "model.safetensors"):

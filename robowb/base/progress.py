@@ -42,7 +42,7 @@ def shown(path: str | os.PathLike[str]) -> str:
 
 # %% ../../nbs/base/progress.ipynb #329a3fbb
 class Progress:
-    """Shows how much of `total` is done. The time left is judged from the first update on."""
+    """Shows how much of `total` is done."""
 
     SECONDS_BETWEEN_LINES = 10.0
 
@@ -62,7 +62,9 @@ class Progress:
 
     def update(self, done: int, detail: str = "") -> None:
         """Record that `done` units are done in all."""
-        self._first = self._first or (time.monotonic(), done)
+        # Time that passes before the first unit is done is start-up, and says nothing of the pace.
+        if self._first is None and self._latest[0] not in (-1, done):
+            self._first = (time.monotonic(), done)
         if (done, detail) != self._latest:
             self._latest = (done, detail)
             bar = {"label": self.label, "total": self.total, "unit": self.unit}
@@ -78,10 +80,10 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def _line(self) -> str:
+    def _state(self) -> str:
         done, detail = self._latest
         began, done_before = self._first or (0.0, done)
-        parts = [f"{self.label}: {done:,}/{self.total:,} {self.unit}s", detail]
+        parts = [f"{done:,}/{self.total:,} {self.unit}s", detail]
         if done_before < done < self.total:
             left = (time.monotonic() - began) * (self.total - done) / (done - done_before)
             parts.append(f"{tqdm.format_interval(left)} left")
@@ -91,29 +93,28 @@ class Progress:
         if self._latest == self._drawn:
             return
         self._drawn, self._drawn_at = self._latest, time.monotonic()
-        done, detail = self._latest
+        done, line = self._latest[0], f"{self.label}: {self._state()}"
         if in_notebook():
-            self._draw_in_cell(done)
+            self._draw_in_cell(done, line)
         elif sys.stderr.isatty():
             if self._bar is None:
+                layout = "{l_bar}{bar:12}| {unit}"
                 self._bar = tqdm(
                     desc=self.label,
                     total=self.total,
-                    initial=done,
-                    unit=self.unit,
-                    bar_format="{l_bar}{bar}| {n}/{total} {unit}s, {remaining} left{postfix}",
+                    unit="",
+                    bar_format=layout,
                     dynamic_ncols=True,
                     leave=None,
                 )
-            self._bar.update(done - self._bar.n)
-            self._bar.set_postfix_str(detail)
+            self._bar.n, self._bar.unit = done, self._state()
+            self._bar.refresh()
         else:
-            print(self._line(), file=sys.stderr, flush=True)
+            print(line, file=sys.stderr, flush=True)
 
-    def _draw_in_cell(self, done: int) -> None:
+    def _draw_in_cell(self, done: int, line: str) -> None:
         from IPython.display import display
 
-        line = self._line()
         bar = f'<progress value="{done}" max="{self.total}"></progress>'
         bundle = {"text/plain": line, "text/html": f"{bar} {html.escape(line)}"}
         if self._output is None:

@@ -32,7 +32,9 @@ class Parameter:
     type_name: str
 
 
-_TYPE_NAMES = {kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict)}
+_TYPE_NAMES: dict[str, Any] = {
+    kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict)
+}
 _TYPE_NAMES |= {name: getattr(typing, name) for name in ("Any", "Literal", "Optional", "Union")}
 
 
@@ -67,7 +69,7 @@ def read_cell(source: str) -> dict[str, Parameter]:
         raise BadInput(f"Line {error.lineno} of the parameters cell: {error.msg}.") from None
     tokens = tokenize.generate_tokens(io.StringIO(source).readline)
     comments = {t.start[0]: t.string.lstrip("# ") for t in tokens if t.type == tokenize.COMMENT}
-    found = {}
+    found: dict[str, Parameter] = {}
     for node in statements:
         match node:
             case ast.AnnAssign(ast.Name(name), value=ast.expr() as value) | ast.Assign(

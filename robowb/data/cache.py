@@ -33,7 +33,7 @@ def cached(kind: str, recipe: Mapping[str, Any], build: Callable[[Path], None]) 
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        note(f"Waiting for another process, which is preparing the same {kind} data.")
+        note("Waiting for another run, which is preparing the same data.")
         lock.acquire()
     try:
         if not entry.is_dir():

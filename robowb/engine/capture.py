@@ -6,6 +6,7 @@
 __all__ = ['LARGEST_STORED_ARRAY', 'is_literal', 'Capture']
 
 # %% ../../nbs/engine/capture.ipynb #4a2a8e3c
+import argparse
 import ast
 import dataclasses
 import enum
@@ -232,9 +233,11 @@ class Capture:
         if dataclasses.is_dataclass(value):
             fields = [field.name for field in dataclasses.fields(value) if field.init]
             return self._call(kind, **{name: getattr(value, name) for name in fields})
-        if kind is types.SimpleNamespace or (isinstance(value, tuple) and hasattr(kind, "_fields")):
-            return self._call(
-                kind, **(value._asdict() if isinstance(value, tuple) else vars(value))
+        if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+            return self._call(kind, **vars(value))
+        if isinstance(value, tuple):
+            return (
+                self._call(kind, *value) if hasattr(kind, "_fields") else self._call(kind, [*value])
             )
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         if isinstance(name, str) and getattr(sys.modules.get(str(module)), name, None) is value:

@@ -136,8 +136,9 @@ class Learner:
         if not math.isfinite(step.values["loss"] + step.values["grad_norm"]):
             raise Diverged(_name_the_cause(outcome))
 
-        this_pass.buffers.keep(outcome.buffers)
-        self.ranks.copy_from_first(this_pass.buffers.originals)
+        if outcome.buffers:
+            this_pass.buffers.keep(outcome.buffers)
+            self.ranks.copy_from_first(this_pass.buffers.originals)
         if options.clip:
             nn.utils.clip_grads_with_norm_(trained, options.clip, norm)
         for group in optimizer.param_groups:

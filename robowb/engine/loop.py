@@ -28,9 +28,10 @@ class Loop:
         self, path: Path, learner: Learner, stop: StopRequest, on_status: Callable[[], None]
     ) -> None:
         self.path, self.learner, self.stop, self.done, seconds = path, learner, stop, 0, {}
+        model, optimizer = learner.model, learner.optimizer
         if saved_steps(path):
             self.done, folder = find_checkpoint(path)
-            seconds = load_state(folder, learner.model, learner.optimizer)["seconds"]
+            seconds = load_state(folder, model, optimizer)["seconds"]
         rows = RunFolder(path).rows()
         self._evaluated = {row["step"] for row in rows if row["kind"] in ("validation", "eval")}
         self._evaluated &= {self.done}

@@ -62,8 +62,8 @@ class Method:
         fields = declared_fields(type(self))
         check_names(config, fields, f"{type(self).__name__} has no field")
         if self.presets:
-            preset = config.get("preset", getattr(self, "preset", None))
-            check_names([str(preset)], self.presets, f"{type(self).__name__} has no preset")
+            preset = str(config.get("preset", getattr(self, "preset", None)))
+            check_names([preset], self.presets, f"{type(self).__name__} has no preset")
             config = {k: v for k, v in self.presets[preset].items() if k in fields} | config
         for name, value in config.items():
             setattr(self, name, convert(name, value, fields[name]))

@@ -52,7 +52,7 @@ class Outcome:
     by_shard: dict[int, Tally]
     totals: dict[str, Tensor]
     stop: str | None
-    buffers: list[Tensor]
+    buffers: list[Tensor] | None  # on rank 0, their new values; `None` if nothing changed them
 
 # %% ../../nbs/engine/passes.ipynb #1072ab23
 class Pass:
@@ -139,7 +139,7 @@ class Pass:
         if roots:
             # Activation checkpointing runs parts of the forward pass again, on these buffers.
             self.buffers.install(forward.buffers)
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
 
     def run(self, batch: Batch, number: int, stop: str | None = None) -> Outcome:
         """Go over batch `number`. `stop` is this rank's reason to stop, which all then learn."""
@@ -172,19 +172,23 @@ class Pass:
                 kept, forward = forward.buffers if shard == 0 else kept, None
             gradients.end_shard()
 
-        shares = ranks.gather((mine, gradients.touched, stop))
-        results = {shard: result for share, _, _ in shares for shard, result in share.items()}
+        # On a GPU, sending the buffers costs less than waiting to see whether they changed.
+        pairs = zip(self.buffers.originals, kept, strict=True)
+        changed = training and any(a.is_cuda or not torch.equal(a, b) for a, b in pairs)
+        shares, touched, stops, changes = zip(
+            *ranks.gather((mine, gradients.touched, stop, changed)), strict=True
+        )
+        results = {shard: result for share in shares for shard, result in share.items()}
         _check_same_names({k: [*tally.parts, *totals] for k, (tally, totals) in results.items()})
         by_shard = {shard: tally for shard, (tally, _) in results.items()}
         tally = _with_global(Tally.of(by_shard.values()), whole.global_terms)
         if training:
-            touched = set().union(*(touched for _, touched, _ in shares))
-            if not touched and not needs_batch:
+            if not any(touched) and not needs_batch:
                 raise BadInput(
                     "No parameter got a gradient. loss() must return a tensor that the model "
                     'computed, or a dict with that tensor under "loss" or in a robowb.Term.'
                 )
-            gradients.finish(touched)
+            gradients.finish(set().union(*touched))
         return Outcome(
             tally,
             by_shard,
@@ -192,8 +196,10 @@ class Pass:
                 name: torch.stack([t[name] for _, t in results.values()]).sum(0).to(ranks.device)
                 for name in results[0][1]
             },
-            next((reason for _, _, reason in shares if reason), None),
-            [whole.changed_buffers.get(i, buffer) for i, buffer in enumerate(kept)],
+            next(filter(None, stops), None),
+            [whole.changed_buffers.get(i, buffer) for i, buffer in enumerate(kept)]
+            if changes[0] or whole.changed_buffers
+            else None,
         )
 
 # %% ../../nbs/engine/passes.ipynb #2c9d3a58

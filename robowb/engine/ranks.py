@@ -6,9 +6,9 @@
 __all__ = ['Ranks']
 
 # %% ../../nbs/engine/ranks.ipynb #12da4a44
+import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,10 +30,22 @@ class Ranks:
 
     def gather[Item](self, item: Item) -> list[Item]:
         """Every rank's item, in the order of the ranks."""
-        items: list[Any] = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item)
-        return items
+        if self.size == 1:
+            return [item]
+        # torch's `all_gather_object` always takes two rounds, the first for the lengths. Here the
+        # first round has room for a step's few numbers, and only a large item needs a second.
+        pickled = pickle.dumps(item)
+        message = len(pickled).to_bytes(8) + pickled
+        messages = self._exchange(message, room=2048)
+        if (longest := 8 + max(int.from_bytes(m[:8]) for m in messages)) > len(messages[0]):
+            messages = self._exchange(message, longest)
+        return [pickle.loads(message[8:]) for message in messages]
+
+    def _exchange(self, message: bytes, room: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(message[:room].ljust(room, b"\0")), dtype=torch.uint8)
+        everyones = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyones, mine)
+        return [tensor.numpy().tobytes() for tensor in everyones]
 
     @torch.no_grad()
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:

@@ -130,7 +130,8 @@ def roll_out(level: str, seeds: Sequence[int], policy: Policy) -> list[Episode]:
 def render(level: str, episode: Episode, most: int) -> list[NDArray[np.uint8]]:
     """Pictures of the whole grid, before the first action and after each of the next `most`."""
     with _opened(level, episode.seed) as (env, _):
-        tile = max(8, min(48, 400 // env.unwrapped.width))
+        # minigrid draws each new tile pixel by pixel, in Python.
+        tile = max(12, min(24, 400 // env.unwrapped.width))
         frames = [env.unwrapped.get_frame(tile_size=tile)]
         for action in episode.actions[:most]:
             env.step(action)

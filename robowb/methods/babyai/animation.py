@@ -23,7 +23,8 @@ LONGEST_ANIMATION = 80
 def animate(level: str, episode: Episode) -> bytes:
     """The episode's first steps as a GIF that loops."""
     frames, font, line = render(level, episode, LONGEST_ANIMATION), ImageFont.load_default(15), 20
-    height, width = frames[0].shape[:2]
+    zoom = 2 if frames[0].shape[1] <= 200 else 1
+    height, width = (zoom * size for size in frames[0].shape[:2])
     mission = textwrap.wrap(episode.mission, max(width, 240) // 8)
     steps = len(episode.actions)
     captions = ["start", *(f"step {n}: {ACTIONS[a]}" for n, a in enumerate(episode.actions, 1))]
@@ -33,7 +34,7 @@ def animate(level: str, episode: Episode) -> bytes:
         picture = Image.new(
             "RGB", (max(width, 240), height + line * (len(mission) + 1) + 8), "white"
         )
-        picture.paste(Image.fromarray(frame), (0, line * len(mission) + 4))
+        picture.paste(Image.fromarray(frame).resize((width, height)), (0, line * len(mission) + 4))
         draw = ImageDraw.Draw(picture)
         for row, text in enumerate(mission):
             draw.text((4, line * row + 2), text, "black", font)

@@ -84,7 +84,7 @@ def control_rollouts(
         "shuffled_": greedy_policy(net, vocabulary, missions=others),
         "random_": random_policy,
     }
-    metrics = {}
+    metrics: dict[str, float] = {}
     for prefix, policy in policies.items():
         metrics |= rollout_metrics(prefix, play(level, seeds, policy, evaluation))
     return metrics

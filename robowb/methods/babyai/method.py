@@ -198,7 +198,10 @@ class BabyAI(Method):
         )
 
     def build_optimizer(self, model: Network, lr: float) -> torch.optim.SGD:
-        weights = {"params": [*model.W, *model.Q], "weight_decay": self.weight_decay}
+        weights: dict[str, Any] = {
+            "params": [*model.W, *model.Q],
+            "weight_decay": self.weight_decay,
+        }
         return torch.optim.SGD([weights, {"params": [*model.b]}], lr=lr, momentum=self.momentum)
 
     def loss(self, model: Network, batch: dict[str, Tensor], step: Step) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ __all__ = ['Activity', 'Network']
 
 # %% ../../../nbs/methods/babyai/network.ipynb #59306f38
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ class Network(nn.Module):
         generator = torch.Generator().manual_seed(seed)
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(*shape, generator=generator) / shape[-1] ** 0.5
+            return torch.randn(*shape, generator=generator) / math.sqrt(shape[-1])
 
         sizes = [feature_count(cardinalities, history), *[width] * layers, len(ACTIONS)]
         self.W = nn.ParameterList(normal(n, m) for m, n in itertools.pairwise(sizes))

@@ -22,7 +22,7 @@ SEEDS = (4101, 4102, 4103)
 
 def demo_runs() -> dict[str, dict[str, Any]]:
     """One seed of each condition, by folder name. `sdil` runs on two CPU ranks under torchrun."""
-    runs: dict[str, dict[str, Any]] = {name: {"condition": name} for name in reversed(CONDITIONS)}
+    runs: dict[str, dict[str, Any]] = {name: {"condition": name} for name in CONDITIONS}
     runs["sdil"] |= {"nproc": 2, "device": "cpu"}
     return runs
 
