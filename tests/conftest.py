@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+from commands import ROBOWB
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The tests share one cache, and never touch the user's cache or settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ROBOWB_")]:
+            patch.delenv(name)
+        patch.setenv("ROBOWB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo at its smallest: its working directory, and what it printed."""
+    folder = tmp_path_factory.mktemp("demo")
+    command = [ROBOWB, "demo", "-p", "preset", "smoke", "-p", "deterministic", "true"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return folder, done
+
+
+@pytest.fixture
+def demo_runs(demo, tmp_path):
+    """A copy of the demo's runs, which also shows that runs can be moved."""
+    return shutil.copytree(demo[0] / "papermill_runs/demo", tmp_path / "moved")
