@@ -7,6 +7,7 @@ __all__ = ['Run', 'fit', 'configure']
 
 # %% ../nbs/api.ipynb #310a062b
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 # %% ../nbs/api.ipynb #cfccf993
 class Run(RunFolder):
     """A run's folder, at any time, also while it trains. In a cell it shows its curves."""
+
+    # The method that `fit` was given, where the stored copy lacks something that it uses.
+    _live: "Method | None" = None
 
     @property
     def metrics(self) -> "pd.DataFrame":
@@ -47,13 +51,13 @@ class Run(RunFolder):
         """
         from robowb.engine.reopening import load_model
 
-        return load_model(self, step, method)
+        return load_model(self, step, method or self._live)
 
     def evaluate(self, step: int | None = None, **changes: Any) -> dict[str, Any]:
         """Evaluate a checkpoint again, with some of the method's fields changed."""
         from robowb.engine.reopening import evaluate_checkpoint
 
-        return evaluate_checkpoint(self, step, changes)
+        return evaluate_checkpoint(self, step, changes, self._live)
 
     def __repr__(self) -> str:
         status = self.status
@@ -115,7 +119,10 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     """
     from robowb.engine.training import train
 
-    return Run(train(method, {"out": out, **options}, _watch))
+    run = Run(train(method, {"out": out, **options}, _watch))
+    if not run.manifest["method"].get("whole", True):
+        run._live = copy.copy(method)
+    return run
 
 
 def configure[M: "Method"](

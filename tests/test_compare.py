@@ -23,6 +23,8 @@ def test_runs_are_grouped_by_what_differs_and_a_failure_stays_visible(monkeypatc
 
     runs = find_runs(["study"])
     groups = compare.group_runs(runs)
+    assert all(", data=" in label for label in groups)
+    groups = {label.partition(",")[0]: members for label, members in groups.items()}
     rows = {row.pop("metric"): row for row in compare.results_table(groups)}
     assert rows["runs"] == {"slope=1.0": "4 finished", "slope=2.0": "1 finished, 1 failed"}
     # The repeat of seed 0 is no new evidence, so the interval has two degrees of freedom.

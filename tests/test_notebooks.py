@@ -30,7 +30,9 @@ def test_training_notebooks_run_at_smoke_size(name):
     )
     assert not [out for out in outputs("out.ipynb") if out.get("name") == "stderr"]
     # However often they were redrawn, the cell holds one bar and one picture.
-    bar, curves = (out.data["text/html"] for out in outputs("out.ipynb", "robowb.fit"))
+    said, *shown = outputs("out.ipynb", "robowb.fit")
+    bar, curves = (out.data["text/html"] for out in shown)
+    assert said.text == f"Training into {folder}.\n"
     assert "<progress" in bar and "finished" in bar and "data:image/png" in curves
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from commands import call
 
 import robowb
@@ -82,7 +83,7 @@ METHOD = Idea(Sizes(hidden=3))
         ("F.l1_loss", "F.mse_loss", {"code.idea.Idea"}),
         ("GAIN * x", "GAIN + x", {"code.helper.amplify"}),
         ("GAIN = 2.0", "GAIN = 3.0", {"constant.helper.GAIN"}),
-        ("x.tanh()", "x.sin()", {"constant.idea.squash"}),
+        ("x.tanh()", "x.sin()", {"code.idea.squash"}),
         ("linspace(0, 1", "linspace(0, 2", {"constant.idea.TARGETS"}),
         ("hidden=3", "hidden=5", {"method.sizes"}),
         ("p.numel()", "p.ndim", {"code.idea.size_of"}),
@@ -117,3 +118,27 @@ def test_a_method_from_a_script_loads_after_its_files_are_gone():
         assert run.result["metrics"]["size"] == 10
     finally:
         sys.modules.pop("helper", None)
+
+
+def test_a_network_from_outside_the_method_is_trained_and_then_left_as_it_was():
+    network = torch.nn.Linear(1, 1)
+    before = network.weight.item()
+
+    class Borrowing(robowb.Method):
+        def train_data(self):
+            return torch.ones(4, 1)
+
+        def build_model(self):
+            return network
+
+        def loss(self, model, x, step):
+            return model(x).mean()
+
+    run = robowb.fit(Borrowing(), steps=3, device="cpu")
+    assert run.evaluate(device="cpu")["step"] == 3
+    assert run.load().weight.item() < before == network.weight.item()
+    assert robowb.fit(Borrowing(), steps=3, device="cpu").path == run.path
+
+    with pytest.raises(robowb.BadInput, match=r"uses a Linear.*run\.load\(method="):
+        robowb.Run(run).load()
+    assert robowb.Run(run).load(method=Borrowing()).weight.item() == run.load().weight.item()

@@ -30,7 +30,9 @@ def _settings(run: RunFolder) -> dict[str, Any]:
     folded: dict[str, dict[str, Any]] = {"data": {}, "code": {}}
     for name, value in {**manifest["contract"], "steps": manifest["options"]["steps"]}.items():
         kind, _, rest = name.partition(".")
-        if kind in ("data", "code", "compiled"):
+        if kind == "data" and isinstance(value, str) and not rest.endswith("digest"):
+            found[rest] = value
+        elif kind in ("data", "code", "compiled"):
             folded["data" if kind == "data" else "code"][name] = (
                 normal_source(value) if kind == "code" else value
             )

@@ -75,6 +75,7 @@ class Progress:
 
     def close(self) -> None:
         """Show the last state, and leave it there."""
+        self._first, self._drawn = None, self._drawn if self._bar is None else (-1, "")
         self._draw()
         tell("progress_ended")
         if self._bar is not None:

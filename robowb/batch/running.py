@@ -84,11 +84,7 @@ class _Active:
             write_atomic(place, output.read_bytes())
             job.output = place
         if job.label:
-            note(
-                f"{job.label}: {job.error}"
-                if job.error
-                else f"{job.label}: finished in {shown(places[-1].parent)}"
-            )
+            note(f"{job.label}: {job.error}" if job.error else f"{job.label}: finished")
 
 
 def run_jobs(jobs: Sequence[Job], budget: int | None = None) -> None:

@@ -117,7 +117,7 @@ class Batches(Dataset[Batch]):
 
     def __getitem__(self, number: int) -> Batch:
         seed_all(*self.key, "indices", number)
-        indices = np.array(self.indices(number), dtype=np.int64)
+        indices = as_array(self.indices(number)).astype(np.int64)
         if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")
         batch, parts = Batch(len(indices), {}, {}), np.array_split(indices, self.shards)

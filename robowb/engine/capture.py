@@ -8,6 +8,7 @@ __all__ = ['LARGEST_STORED_ARRAY', 'is_literal', 'Capture']
 # %% ../../nbs/engine/capture.ipynb #4a2a8e3c
 import argparse
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -16,12 +17,14 @@ import math
 import re
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ..base.files import digest
 from .batches import as_array
@@ -30,6 +33,7 @@ from .sources import find_source, is_importable, is_users_module, written_functi
 
 # %% ../../nbs/engine/capture.ipynb #10a969c3
 LARGEST_STORED_ARRAY = 32 * 2**20
+_DEPTH = 3
 
 
 def is_literal(value: Any) -> bool:
@@ -43,7 +47,11 @@ def is_literal(value: Any) -> bool:
     return value is None or type(value) in (bool, int, str)
 
 
-def _describe(value: Any, depth: int = 3) -> str:
+def _is_users_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or is_users_module(cls.__module__)
+
+
+def _describe(value: Any, depth: int = _DEPTH) -> str:
     """Text that changes when the content of an object does, as far as can be seen cheaply."""
     if isinstance(value, Tensor | np.ndarray):
         return f"array {tuple(value.shape)} {digest(as_array(value))}"
@@ -51,7 +59,10 @@ def _describe(value: Any, depth: int = 3) -> str:
         return f"{type(value).__name__} {digest(repr(value), _describe(value.state_dict(), 1))}"
     if is_literal(value):
         return repr(value)
-    inner = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
+    # A library's object is opened only at the top. Deeper lie its caches, which change by use.
+    opened = depth == _DEPTH or isinstance(value, Dataset) or _is_users_class(type(value))
+    attributes = getattr(value, "__dict__", {}) if opened else {}
+    inner = value if isinstance(value, dict | list | tuple) else attributes
     items = inner.items() if hasattr(inner, "items") else enumerate(inner)
     parts = [[str(k), _describe(v, depth - 1)] for k, v in items if depth and str(k)[:1] != "_"]
     return f"{type(value).__name__} {digest(parts)}" if parts else type(value).__name__
@@ -71,6 +82,7 @@ class Capture:
         self.arrays: dict[str, Tensor] = {}
         self.modules: dict[str, Path] = {}
         self.config: dict[str, Any] = {}
+        self.networks: list[nn.Module] = []
         self._statements: list[str] = []
         self._later: list[tuple[str, Any]] = []
         self._bound: set[str] = set()
@@ -90,7 +102,28 @@ class Capture:
 
         arguments = "".join(f"    {name!r}: {text},\n" for name, text in config.items())
         ending = f"METHOD = {cls}\nCONFIG = {{\n{arguments}}}\nATTRIBUTES = {others!r}\n"
-        self.program = "\n\n\n".join([*self._statements, ending])
+        spaced = (f"\n{text}\n" if "\n" in text else text for text in self._statements)
+        self.program = "\n".join([*dict.fromkeys(spaced), "", ending])
+
+    @contextlib.contextmanager
+    def networks_restored(self) -> Iterator[None]:
+        """Afterwards, networks that were made outside the method are as they were.
+
+        Ranks train copies of them. A run in the kernel must not differ from that, nor change the
+        contract that finds it again.
+        """
+        tensors = [
+            t for network in self.networks for t in [*network.parameters(), *network.buffers()]
+        ]
+        before = [(t.device, t.detach().to("cpu", copy=True)) for t in tensors]
+        try:
+            yield
+        finally:
+            tensors = [
+                t for network in self.networks for t in [*network.parameters(), *network.buffers()]
+            ]
+            for tensor, (device, values) in zip(tensors, before, strict=True):
+                tensor.grad, tensor.data = None, values.to(device)
 
     @staticmethod
     def _other_attributes(method: Method) -> dict[str, Any]:
@@ -121,7 +154,10 @@ class Capture:
             self._statements.append(f"import {value.__name__}{alias}")
             self.contract |= {f"constant.{name}": value.__name__} if alias else {}
         elif (text := self._expression(value)) != name:
-            self._statements.append(f"{name} = {text}")
+            simple = re.fullmatch(rf"imported\('([\w.]+)', '{name}'\)", text)
+            self._statements.append(
+                f"from {simple[1]} import {name}" if simple else f"{name} = {text}"
+            )
             self.contract[f"constant.{name}"] = (
                 value if is_literal(value) else self._identity(value)
             )
@@ -137,20 +173,21 @@ class Capture:
             origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
             self._note_module(origin if isinstance(origin, str) else "")
 
-    def _note_imported(self, thing: Any) -> None:
+    def _note_imported(self, thing: Any, known_as: str | None = None) -> None:
         """Put the code of something from one of the user's modules into the contract."""
         if id(thing) in self._seen or not is_users_module(thing.__module__):
             return
         self._seen.add(id(thing))
         self._note_module(thing.__module__)
         if source := find_source(thing):
-            self.contract[f"code.{thing.__module__}.{thing.__qualname__}"] = source.text
+            known_as = known_as or f"{thing.__module__}.{thing.__qualname__}"
+            self.contract[f"code.{known_as}"] = source.text
             for name, value in _reached(source.text, source.needs_now | source.needs_later).items():
                 self._note_value(f"{thing.__module__}.{name}", value)
 
     def _note_value(self, name: str, value: Any) -> None:
         if inspect.isclass(value) or inspect.isfunction(value):
-            self._note_imported(value)
+            self._note_imported(value, name if value.__name__ == "<lambda>" else None)
         elif not inspect.ismodule(value):
             self.contract[f"constant.{name}"] = value if is_literal(value) else _describe(value)
 
@@ -172,7 +209,10 @@ class Capture:
         self._bound.add(name)
         needs = source.needs_now | source.needs_later
         for reached, value in _reached(source.text, needs).items():
-            if reached not in needs:
+            if reached not in needs and inspect.ismodule(value):
+                # `import PIL` alone would not bring `PIL.Image`.
+                self._statements.append(f"__import__({value.__name__!r})")
+            elif reached not in needs:
                 self._note_value(reached, value)
         for needed, value in source.needs_now.items():
             self._bind(needed, value)
@@ -242,19 +282,22 @@ class Capture:
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         if isinstance(name, str) and getattr(sys.modules.get(str(module)), name, None) is value:
             return f"imported({module!r}, {name!r})"
+        if isinstance(value, nn.Module) and value not in self.networks:
+            self.networks.append(value)
         for part in value.modules() if isinstance(value, nn.Module) else [value]:
-            if type(part).__module__ == "__main__" or is_users_module(type(part).__module__):
+            if _is_users_class(type(part)):
                 self._expression(type(part))
         return f"not_stored({f'a {kind.__name__}'!r}, {_describe(value)!r})"
 
 
 def _reached(text: str, names: dict[str, Any]) -> dict[str, Any]:
-    """`names`, and what the text takes from the user's modules among them, as `helper.thing`."""
+    """`names`, and what the text reaches through them: submodules, and `helper.thing`."""
     found = dict(names)
     for node in reversed(list(ast.walk(ast.parse(text)))):
         if isinstance(node, ast.Attribute):
             holder = found.get(ast.unparse(node.value))
-            ours = inspect.ismodule(holder) and is_users_module(holder.__name__)
-            if ours and hasattr(holder, node.attr):
+            if not inspect.ismodule(holder) or node.attr not in vars(holder):
+                continue
+            if is_users_module(holder.__name__) or f"{holder.__name__}.{node.attr}" in sys.modules:
                 found[ast.unparse(node)] = getattr(holder, node.attr)
     return found

@@ -58,7 +58,7 @@ def new_model(method: Method, seed: int) -> nn.Module:
     seed_all(seed, "model")
     method.run_seed = seed
     model = method.build_model()
-    if not isinstance(model, nn.Module):
+    if not hasattr(model, "state_dict"):
         raise BadInput(
             f"build_model() returned {type(model).__name__}. Return one torch.nn.Module: "
             "several networks fit into an nn.ModuleDict."
@@ -121,7 +121,7 @@ class Learner:
         )
         return batches.load(range(first, self.options.steps), self.options.workers)
 
-    def update(self, step: Step, batch: Batch, stop: str | None = None) -> Outcome:
+    def update(self, step: Step, batch: Batch, stop: StopRequest) -> Outcome:
         """One optimiser step. `step.values` then has the batch's means, `lr` and `grad_norm`."""
         method, model, options, optimizer = self.method, self.model, self.options, self.optimizer
         with torch.no_grad():
@@ -169,7 +169,7 @@ class Learner:
             step = self.step_at(number, training=False)
             for index, batch in enumerate(batches.load(numbers, self.options.workers)):
                 this_pass = Pass(self.method, self.model, self.options, self.ranks, step)
-                outcome = this_pass.run(batch, index, stop.reason)
+                outcome = this_pass.run(batch, index, stop)
                 if outcome.stop:
                     raise Abandoned(outcome.stop)
                 tallies.append(outcome.tally)

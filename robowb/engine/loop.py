@@ -61,7 +61,7 @@ class Loop:
                     self._evaluate(final=False)
 
                 began, step = time.perf_counter(), learner.step_at(self.done)
-                outcome = learner.update(step, next(batches), self.stop.reason)
+                outcome = learner.update(step, next(batches), self.stop)
                 self.done += 1
 
                 if recorder:
@@ -104,5 +104,9 @@ class Loop:
                 recorder.save(self.done)
                 recorder.end(self.done, "stopped", str(stop))
             return
+        except Exception:
+            if recorder:
+                recorder.status(self.done, "failed")
+            raise
         if recorder:
             recorder.finish(self.done, validation, evaluation, diverged)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import BadInput
+from ..base.stopping import StopRequest
 from .batches import Batch
 from .buffers import Buffers
 from .contexts import Step
@@ -141,14 +142,14 @@ class Pass:
             self.buffers.install(forward.buffers)
             torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
 
-    def run(self, batch: Batch, number: int, stop: str | None = None) -> Outcome:
-        """Go over batch `number`. `stop` is this rank's reason to stop, which all then learn."""
+    def run(self, batch: Batch, number: int, stop: StopRequest) -> Outcome:
+        """Go over batch `number`. If any rank has been asked to stop, all learn of it."""
         try:
             return self._run(batch.to(self.ranks.device), number, stop)
         finally:
             self.buffers.install(self.buffers.originals)
 
-    def _run(self, batch: Batch, number: int, stop: str | None) -> Outcome:
+    def _run(self, batch: Batch, number: int, stop: StopRequest) -> Outcome:
         ranks, training, shards = self.ranks, self.step.training, self.options.shards or 1
         trained = [p for p in self.model.parameters() if p.requires_grad] if training else []
         gradients = GradientSum(trained, ranks, as_tree=training and self.options.deterministic)
@@ -176,7 +177,7 @@ class Pass:
         pairs = zip(self.buffers.originals, kept, strict=True)
         changed = training and any(a.is_cuda or not torch.equal(a, b) for a, b in pairs)
         shares, touched, stops, changes = zip(
-            *ranks.gather((mine, gradients.touched, stop, changed)), strict=True
+            *ranks.gather((mine, gradients.touched, stop.reason, changed)), strict=True
         )
         results = {shard: result for share in shares for shard, result in share.items()}
         _check_same_names({k: [*tally.parts, *totals] for k, (tally, totals) in results.items()})

@@ -6,6 +6,7 @@
 __all__ = ['EVALUATION_OPTIONS', 'load_model', 'evaluate_checkpoint']
 
 # %% ../../nbs/engine/reopening.ipynb #15a9e3d5
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
 from ..base.stopping import StopRequest
+from .capture import Capture
 from .devices import torch_settings
 from .learner import Learner, Prepared, new_model, result_metrics
 from .method import Method
@@ -32,22 +34,24 @@ from ..runs.folder import RunFolder
 EVALUATION_OPTIONS = ("device", "devices", "threads", "workers", "batch_size", "precision")
 
 
-def load_model(run: RunFolder, step: int | None, method: Method | None) -> nn.Module:
+def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Module:
     """The model of a checkpoint, on the CPU and in eval mode."""
     manifest, (_, folder) = run.manifest, find_checkpoint(run.path, step)
     with borrowed_generators(), explain_missing_extras():
-        method = copy.copy(method) if method else restore_method(run.path, manifest["method"], {})
+        method = restore_method(run.path, manifest["method"], {}, live)
         method.facts = manifest["facts"]
         if not method.facts:
             seed_all("prepare")
             method.prepare()
         model = new_model(method, manifest["options"]["seed"])
+    # A live method may hand out a network that the notebook still uses.
+    model = copy.deepcopy(model) if live else model
     load_state(folder, model)
-    return model.eval()
+    return model.cpu().eval()
 
 
 def evaluate_checkpoint(
-    run: RunFolder, step: int | None, changes: Mapping[str, Any]
+    run: RunFolder, step: int | None, changes: Mapping[str, Any], live: Method | None = None
 ) -> dict[str, Any]:
     """The final evaluation of a checkpoint. `changes` are fields of the method, or options."""
     manifest, (step, folder) = run.manifest, find_checkpoint(run.path, step)
@@ -58,9 +62,15 @@ def evaluate_checkpoint(
     chosen |= {name: value for name, value in changes.items() if name in EVALUATION_OPTIONS}
     options = options_for_machine(chosen | {"launcher": "kernel"})
 
-    with borrowed_generators(), explain_missing_extras(), torch_settings(options) as device:
+    restored = Capture(live).networks_restored() if live else contextlib.nullcontext()
+    with (
+        borrowed_generators(),
+        explain_missing_extras(),
+        restored,
+        torch_settings(options) as device,
+    ):
         own = {name: value for name, value in changes.items() if name in fields}
-        prepared = Prepared(restore_method(run.path, manifest["method"], own))
+        prepared = Prepared(restore_method(run.path, manifest["method"], own, live))
         facts = differences(manifest["facts"], prepared.method.facts)
         if facts:
             raise BadInput(

@@ -6,6 +6,7 @@
 __all__ = ['Parcel', 'pack']
 
 # %% ../../nbs/engine/shipping.ipynb #6536fcae
+import functools
 import io
 import linecache
 import marshal
@@ -22,6 +23,7 @@ import cloudpickle
 
 from ..base.errors import BadInput
 from ..base.progress import shell
+from .sources import is_importable
 
 # %% ../../nbs/engine/shipping.ipynb #f8c98d62
 @dataclass
@@ -53,6 +55,17 @@ class Parcel:
         return text
 
 
+def _reduce_cached(function: Any) -> Any:
+    """A function under `functools.cache` is pickled by its name, which only this process knows."""
+    if is_importable(function):
+        return function.__qualname__
+    return _cached, (function.__wrapped__, function.cache_parameters())
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def pack(content: Any) -> Parcel:
     """Pickle `content` for the ranks."""
     parcel, buffer = Parcel(), io.BytesIO()
@@ -64,7 +77,8 @@ def pack(content: Any) -> Parcel:
             parcel.labels[name] = " ".join(label)
         return marshal.loads, (marshal.dumps(code),)
 
-    reducers = ChainMap({types.CodeType: reduce_code}, cloudpickle.Pickler.dispatch_table)
+    own = {types.CodeType: reduce_code, type(functools.cache(len)): _reduce_cached}
+    reducers = ChainMap(own, cloudpickle.Pickler.dispatch_table)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dispatch_table = reducers

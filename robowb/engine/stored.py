@@ -7,6 +7,7 @@ __all__ = ['METHOD_FORMAT', 'store_method', 'restore_method']
 
 # %% ../../nbs/engine/stored.ipynb #3e4bd237
 import contextlib
+import copy
 import functools
 import importlib
 import linecache
@@ -29,6 +30,7 @@ from .method import Method, declared_fields, is_shipped
 METHOD_FORMAT = 1
 _HEADER = f"""# The method of this run, as it was at the launch. Format {METHOD_FORMAT}.
 # robowb provides imported(), stored_array() and not_stored() when it runs this file.
+from __future__ import annotations
 
 """
 
@@ -49,7 +51,7 @@ def store_method(run: Path, method: Method, capture: Capture) -> dict[str, Any]:
         place.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(shutil.SameFileError):
             shutil.copyfile(file, place)
-    return {**entry, "class": None}
+    return {**entry, "class": None, "whole": "not_stored(" not in capture.program}
 
 # %% ../../nbs/engine/stored.ipynb #f1624109
 class _NotStored:
@@ -92,13 +94,25 @@ def _run_program(folder: Path) -> dict[str, Any]:
     return module.__dict__
 
 
-def restore_method(run: Path, entry: Mapping[str, Any], changes: Mapping[str, Any]) -> Method:
-    """The method that a run was trained with, with some of its configuration changed."""
-    if entry["class"]:
+def restore_method(
+    run: Path, entry: Mapping[str, Any], changes: Mapping[str, Any], live: Method | None = None
+) -> Method:
+    """The method that a run was trained with, or a copy of `live`, with some fields changed."""
+    if entry["format"] > METHOD_FORMAT:
+        raise BadInput(f"A later robowb stored the method of {run}. Upgrade robowb to load it.")
+    cls: Any
+    if live is not None:
+        if not changes:
+            return copy.copy(live)
+        cls, config, attributes = type(live), live.config, {}
+    elif entry["class"]:
         module, _, name = entry["class"].partition(":")
-        if not module.startswith("robowb.methods."):
-            raise BadInput(f"The manifest of {run} names {module}, which is not a robowb method.")
-        cls, config, attributes = _imported(module, name), entry["config"], {}
+        cls = _imported(module, name) if module.startswith("robowb.methods.") else None
+        if not (isinstance(cls, type) and issubclass(cls, Method)):
+            raise BadInput(
+                f"The manifest of {run} names {entry['class']}, which is no robowb method."
+            )
+        config, attributes = entry["config"], {}
     else:
         program = _run_program(run / "method")
         cls, config, attributes = program["METHOD"], program["CONFIG"], program["ATTRIBUTES"]

@@ -156,12 +156,18 @@ def train(method: Method, options: Mapping[str, Any], watch: Watcher) -> Path:
             try:
                 _write_manifest(plan, method)
                 tell("run", path=path)
-                with watch(run := RunFolder(path)) as on_status:
+                saved = max((run := RunFolder(path)).checkpoints, default=0)
+                note(
+                    f"Continuing {shown(path)} from step {saved}."
+                    if saved
+                    else f"Training into {shown(path)}."
+                )
+                with watch(run) as on_status:
                     if parcel:
                         del plan
                         launch(path, parcel, placed, lock, stop, on_status)
                     else:
-                        with torch_settings(placed) as device:
+                        with torch_settings(placed) as device, plan.capture.networks_restored():
                             learner = Learner(plan.prepared, placed, Ranks(device))
                             Loop(path, learner, stop, on_status).run()
                     if run.status["state"] == "running":

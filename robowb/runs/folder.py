@@ -62,7 +62,9 @@ class RunFolder:
         if not _is_run(self.path):
             inside = [shown(run) for run in _runs_under(self.path)]
             advice = f"It holds runs, such as {inside[0]}." if inside else "Name a run's folder."
-            raise BadInput(f"{shown(self.path)} is not a run: it has no manifest.json. {advice}")
+            raise BadInput(
+                f"{shown(self.path)} is not a run: it lacks manifest.json or status.json. {advice}"
+            )
 
     def __fspath__(self) -> str:
         return str(self.path)

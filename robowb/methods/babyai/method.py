@@ -6,6 +6,7 @@
 __all__ = ['BabyAI']
 
 # %% ../../../nbs/methods/babyai/method.ipynb #5d9361fa
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -111,7 +112,9 @@ class BabyAI(Method):
         at_least(0, **{name: getattr(self, name) for name in sizes})
         if self.data and (self.episodes or self.validation_episodes):
             raise BadInput("episodes says how much to collect, and data names a file. Give one.")
-        self.data = str(find_data(self.data)) if self.data else None
+        # The path is kept absolute. A missing file is for `prepare` to refuse: `load` needs none.
+        with contextlib.suppress(BadInput):
+            self.data = str(find_data(self.data)) if self.data else None
         self.level = level_id(self.level) if self.level else None
 
     # Data
@@ -119,7 +122,7 @@ class BabyAI(Method):
     def prepare(self) -> dict[str, Any]:
         """Read or collect the demonstrations."""
         if self.data:
-            demonstrations = Demonstrations.read(self.data)
+            demonstrations = Demonstrations.read(find_data(self.data))
             seeds = demonstrations.rollout_seeds
         else:
             demonstrations = collect(
