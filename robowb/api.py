@@ -136,9 +136,12 @@ def configure[M: "Method"](
     from robowb.batch.injected import check_injected
     from robowb.engine.method import declared_fields
     from robowb.engine.options import OPTION_TYPES, read_options
+    from robowb.engine.training import check_early
 
     if shell():
         check_injected(shell().history_manager.input_hist_parsed, variables)
     given = {name: value for name, value in variables.items() if value is not None}
     options = read_options({name: given[name] for name in OPTION_TYPES if name in given})
-    return cls(**{name: given[name] for name in declared_fields(cls) if name in given}), options
+    method = cls(**{name: given[name] for name in declared_fields(cls) if name in given})
+    check_early(method, options)
+    return method, options

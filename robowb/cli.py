@@ -8,6 +8,7 @@ __all__ = ['parse', 'exit_code', 'main']
 # %% ../nbs/cli.ipynb #49670189
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -155,4 +156,6 @@ def main() -> int:
         else:
             getattr(importlib.import_module("robowb.commands"), arguments.function)(arguments)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     return exit_code(act)

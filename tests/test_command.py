@@ -88,9 +88,10 @@ def test_bad_input_is_one_line_and_starts_no_kernel(words, advice):
     assert not done.stdout and not list(Path().iterdir())
 
 
-def test_bad_input_that_only_the_kernel_can_see_is_one_message_too():
-    done = call(ROBOWB, "run", "babyai", "-p", "level", "GoToObjS7", code=2)
-    assert "Did you mean 'GoToObjS" in done.stderr and "Traceback" not in done.stderr
+def test_bad_input_that_only_the_kernel_can_see_is_refused_before_collecting():
+    done = call(ROBOWB, "run", "babyai", "--nproc", 3, code=2)
+    assert "Choose nproc from 1, 2" in done.stderr
+    assert "Traceback" not in done.stderr and "collecting" not in done.stderr
     assert not list(Path().iterdir())
 
 

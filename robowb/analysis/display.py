@@ -59,19 +59,13 @@ def panels(
 
 
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
-    """One legend for the whole figure, below it."""
+    """One legend for the whole figure: below it, or above it if it is taller than a screen."""
     labels = [literal(label) for label in handles]
-    fitting = int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, labels), default=1)))
+    fitting = int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, labels), default=1)))
     columns = max(1, min(len(labels), fitting))
     figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(labels) / columns) - 1))
-    figure.legend(
-        handles.values(),
-        labels,
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-        fontsize=9,
-    )
+    place: Any = f"outside {'upper' if figure.get_figheight() > 7 else 'lower'} center"
+    figure.legend(handles.values(), labels, loc=place, ncols=columns, frameon=False, fontsize=9)
 
 # %% ../../nbs/analysis/display.ipynb #ad712fb7
 @dataclass

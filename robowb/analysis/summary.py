@@ -55,7 +55,8 @@ def evaluations(run: RunFolder, most: int = 8) -> Shown:
         for name, value in row.items() if row["step"] in steps else ():
             if name not in ROW_KEYS:
                 found.setdefault(prefix + name, {})[f"step {row['step']}"] = value
-    return table([{"metric": name, **values} for name, values in found.items()])
+    # What was measured only at the end is in the result already.
+    return table([{"metric": k, **v} for k, v in found.items() if len(v) > 1 or len(steps) == 1])
 
 
 def provenance(run: RunFolder) -> dict[str, Any]:

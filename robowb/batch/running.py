@@ -16,7 +16,7 @@ from typing import Any
 from ..base.errors import BadInput, Explained, Stopped
 from ..base.files import write_atomic
 from ..base.processes import cores
-from ..base.progress import Progress, note, shown
+from ..base.progress import Progress, note
 from ..base.settings import settings
 from ..base.stopping import stop_on_signals
 from .execution import Execution

@@ -51,7 +51,7 @@ class Recorder:
         """Add a row to the metrics, and a plain line to rank 0's log."""
         append_row(self.path / "metrics.jsonl", kind, step, values)
         words = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
-        with (self.path / "logs/rank_0.log").open("a") as log:
+        with (self.path / "logs/rank_0.log").open("a", encoding="utf-8") as log:
             log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
 
     def begin(self, step: int) -> None:

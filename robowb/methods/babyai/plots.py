@@ -77,7 +77,7 @@ def success_table(groups: Groups) -> Shown:
             )
     return table(rows) + paragraph(
         f"Success on unseen episodes. {_interval_note(groups)}.\n"
-        "Accuracy is on the bot's held-out actions."
+        "Random actions' interval is always over episodes. Accuracy is on held-out demonstrations."
     )
 
 
