@@ -1,9 +1,11 @@
 """Every shipped notebook under plain papermill."""
 
+import contextlib
 import sys
 import zipfile
 from pathlib import Path
 
+import hatchling.build
 import papermill
 import pytest
 from commands import PAPERMILL, ROBOWB, ROOT, call, outputs, write_notebook
@@ -99,13 +101,10 @@ print(len(pictures()))
     assert int(outputs("out.ipynb")[-1].text) >= 3
 
 
-def test_the_wheel_carries_the_shipped_notebooks():
-    call(
-        sys.executable,
-        "-c",
-        f"import os, hatchling.build as b; to = os.getcwd(); os.chdir({str(ROOT)!r}); b.build_wheel(to)",
-    )
-    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+def test_the_wheel_carries_the_shipped_notebooks(tmp_path):
+    with contextlib.chdir(ROOT):
+        built = hatchling.build.build_wheel(str(tmp_path))
+    with zipfile.ZipFile(built) as wheel:
         wheel.extractall("site")
     script = "import sys; sys.path.insert(0, 'site'); from robowb.batch.notebooks import shipped\n"
     script += "for kind in ('train', 'reports', 'templates'): print(*shipped(kind).values())"

@@ -46,7 +46,8 @@ class Sizes:
 class Net(nn.Module):
     def __init__(self, sizes, activation):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(1, sizes.hidden), activation(), nn.Linear(sizes.hidden, 1))
+        width = sizes.hidden
+        self.layers = nn.Sequential(nn.Linear(1, width), activation(), nn.Linear(width, 1))
 
     def forward(self, x):
         return squash(self.layers(helper.amplify(x)))
