@@ -134,7 +134,7 @@ def configure[M: "Method"](
     `None`. Values that papermill has injected are first checked against the parameters cell.
     """
     from robowb.batch.injected import check_injected
-    from robowb.engine.method import declared_fields
+    from robowb.engine.method import accepted_names
     from robowb.engine.options import OPTION_TYPES, read_options
     from robowb.engine.training import check_early
 
@@ -142,6 +142,6 @@ def configure[M: "Method"](
         check_injected(shell().history_manager.input_hist_parsed, variables)
     given = {name: value for name, value in variables.items() if value is not None}
     options = read_options({name: given[name] for name in OPTION_TYPES if name in given})
-    method = cls(**{name: given[name] for name in declared_fields(cls) if name in given})
+    method = cls(**{name: given[name] for name in accepted_names(cls) if name in given})
     check_early(method, options)
     return method, options

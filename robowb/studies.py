@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from .base.errors import BadInput, RunFailed, Stopped, check_names
+from .base.files import digest
 from .base.processes import cores
 from .base.progress import note, shown
 from .base.settings import settings
@@ -56,9 +57,10 @@ def demo(parameters: Mapping[str, Any], out: Path | None = None) -> None:
             raise BadInput(
                 f"The demo sets {name} for each run. Use `robowb run babyai` for one run."
             )
-    _run_study(
-        "babyai", _study("babyai").demo_runs(), parameters, out or settings().runs_dir / "demo"
-    )
+    checked = open_notebook("babyai").check(parameters)
+    changes = {name: value for name, value in checked.items() if name != "restart"}
+    folder = settings().runs_dir / (f"demo-{digest(changes)[:8]}" if changes else "demo")
+    _run_study("babyai", _study("babyai").demo_runs(), checked, out or folder)
 
 
 def learn(method: str) -> None:

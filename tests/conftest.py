@@ -32,6 +32,7 @@ def demo(tmp_path_factory):
     """The demo at its smallest: its working directory, and what it printed."""
     folder = tmp_path_factory.mktemp("demo")
     command = [ROBOWB, "demo", "-p", "preset", "smoke", "-p", "deterministic", "true"]
+    command += ["-p", "device", "cpu", "--out", "papermill_runs/demo"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return folder, done

@@ -88,13 +88,14 @@ def test_the_result_has_the_references_fields():
 
     words = len(result["data"]["vocabulary"])
     forward, feedback = (2 * 992 + 1) * 32 + 33 * 32 + 33 * 7, 32 * 32 + 7 * 32
+    count = forward + feedback + 2 * 32 * (words + 2)
     assert result["training"].items() >= {
         "batch_size": 32,
         "model_seed": 4101,
         "shuffle_seed": 4101,
         "neutral_examples_per_epoch": rows,
         "history_steps": 2,
-        "parameter_count_including_reciprocal_context_predictor": forward + feedback + 2 * 32 * (words + 2),
+        "parameter_count_including_reciprocal_context_predictor": count,
     }.items()  # fmt: skip
     for name in ("validation", "mission_lesion_validation"):
         assert set(result[name]) == {"loss", "accuracy", "examples"}

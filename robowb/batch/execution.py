@@ -82,8 +82,10 @@ class Execution:
 
         class Manager(AsyncKernelManager):
             def __init__(self, **kwargs: Any) -> None:
-                private = {"ip": str(folder / "k"), "connection_file": str(folder / "kernel.json")}
-                super().__init__(**kwargs, transport="ipc", **private)
+                # A socket's path has at most about 100 bytes. Beyond that, loopback will do.
+                private = {"transport": "ipc", "ip": str(folder / "k")}
+                private = private if len(bytes(folder)) < 95 else {}
+                super().__init__(**kwargs, **private, connection_file=str(folder / "kernel.json"))
                 self._kernel_spec, execution._manager = spec, self
 
             async def start_kernel(self, **kwargs: Any) -> None:  # type: ignore[override]

@@ -20,7 +20,7 @@ from ..base.files import check_writable, write_atomic
 from ..base.progress import shown
 from .execution import Execution
 from .notebooks import open_notebook, shipped
-from ..runs.folder import RunFolder, find_runs
+from ..runs.folder import RunFolder, runs_to_report
 
 # %% ../../nbs/batch/report.ipynb #98509061
 _PAGE = """<!doctype html>
@@ -77,7 +77,7 @@ def write_report(
     paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None
 ) -> Path:
     """Write the report on the runs at or under `paths`, and return where it is."""
-    runs = find_runs(paths)
+    runs = runs_to_report(paths)
     place = Path(out).expanduser() if out else _default_place(paths, runs)
     check_writable(place)
     if place.suffix.lower() not in (".html", ".htm") or place.is_dir():

@@ -6,6 +6,7 @@
 __all__ = ['Prepared', 'new_model', 'Diverged', 'Learner', 'result_metrics']
 
 # %% ../../nbs/engine/learner.ipynb #74f1ef27
+import contextlib
 import copy
 import functools
 import math
@@ -165,9 +166,10 @@ class Learner:
             return {}
         batches = self._batches(data, lambda n: range(data.size)[n * size :][:size], "validation")
         numbers, tallies = range(math.ceil(data.size / size)), []
-        with looking_at(self.model):
+        loaded = batches.load(numbers, self.options.workers)
+        with looking_at(self.model), contextlib.closing(loaded):
             step = self.step_at(number, training=False)
-            for index, batch in enumerate(batches.load(numbers, self.options.workers)):
+            for index, batch in enumerate(loaded):
                 this_pass = Pass(self.method, self.model, self.options, self.ranks, step)
                 outcome = this_pass.run(batch, index, stop)
                 if outcome.stop:

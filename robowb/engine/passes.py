@@ -184,7 +184,9 @@ class Pass:
         by_shard = {shard: tally for shard, (tally, _) in results.items()}
         tally = _with_global(Tally.of(by_shard.values()), whole.global_terms)
         if training:
-            if not any(touched) and not needs_batch:
+            # Later, a batch may rightly have nothing to learn from. So may one that is all masked.
+            counted = all(count for _, count, weight in tally.parts.values() if weight)
+            if number == 0 and counted and not any(touched):
                 raise BadInput(
                     "No parameter got a gradient. loss() must return a tensor that the model "
                     'computed, or a dict with that tensor under "loss" or in a robowb.Term.'

@@ -160,7 +160,7 @@ def train(method: Method, options: Mapping[str, Any], watch: Watcher) -> Path:
         make_room(path, plan.contract, placed.steps, placed.restart)
         if _is_done(plan):
             tell("run", path=path)
-            note(f"{shown(path)} is already finished. Set `restart` to train it again.")
+            note(f"{shown(path)} is already finished. To train it again, set restart to true.")
             return path
 
         with hold(path) as lock, stop_on_signals() as stop:

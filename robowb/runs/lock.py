@@ -42,6 +42,8 @@ def hold(folder: Path) -> Iterator[int]:
             time.sleep(0.05)
         yield descriptor
     finally:
+        # Closing alone would leave the lock with any forked child that is still alive.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

@@ -17,7 +17,7 @@ from ..base.errors import BadInput
 from ..base.files import check_writable, digest
 from ..base.progress import note, shown
 from .contract import differences, normal_source
-from .folder import RunFolder
+from .folder import REPLACED, RunFolder
 from .lock import hold
 
 # %% ../../nbs/runs/placing.ipynb #7a69b3f4
@@ -67,9 +67,7 @@ def automatic_folder(
         except BadInput:
             continue
         adopted = {"shards": shards} if any_shards and shards % contract["shards"] == 0 else {}
-        if ".replaced-" not in run.path.name and not _obstacles(
-            run, {**contract, **adopted}, steps
-        ):
+        if REPLACED not in run.path.name and not _obstacles(run, {**contract, **adopted}, steps):
             fitting.append(run)
     if fitting:
         return max(fitting, key=lambda run: max(run.checkpoints, default=0)).path
@@ -89,7 +87,7 @@ def make_room(path: Path, contract: Mapping[str, Any], steps: int, restart: bool
     if restart or (obstacles and never_trained):
         if Path.cwd().is_relative_to(path):
             raise BadInput(f"Cannot move {path} aside while working in it. Leave the folder first.")
-        aside = _free(path.with_name(f"{path.name}.replaced-{time.strftime('%Y%m%d-%H%M%S')}"))
+        aside = _free(path.with_name(f"{path.name}{REPLACED}{time.strftime('%Y%m%d-%H%M%S')}"))
         with hold(path):
             path.rename(aside)
         note(f"Moved the earlier run to {shown(aside)}.")
@@ -97,6 +95,6 @@ def make_room(path: Path, contract: Mapping[str, Any], steps: int, restart: bool
         raise BadInput(
             f"{shown(path)} holds a different experiment:\n"
             + "".join(f"  - {obstacle}\n" for obstacle in obstacles)
-            + "Undo the change to continue it, choose another `out`, "
-            "or set `restart` to move it aside and start again."
+            + "Undo the change to continue it, or choose another `out`. "
+            "With restart=True (-p restart true), it is moved aside for a new run."
         )
