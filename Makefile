@@ -31,9 +31,9 @@ export: ## format the notebooks, and generate robowb/ from them
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 
-lab: ## open JupyterLab
+lab: ## open JupyterLab; as root, add FLAGS=--allow-root
 	@scripts/setup.sh lab
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(FLAGS)
 
 learn: setup ## train method M over seeds with its controls, and check its required figures
 	@$(BIN)/python scripts/learn.py $(M)

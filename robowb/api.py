@@ -12,8 +12,9 @@ import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .base.errors import BadInput
 from .base.job import current_job
-from .base.progress import Progress, in_notebook, shell, shown
+from .base.progress import Progress, in_notebook, note, shell, shown
 from .runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -53,11 +54,13 @@ class Run(RunFolder):
 
         return load_model(self, step, method or self._live)
 
-    def evaluate(self, step: int | None = None, **changes: Any) -> dict[str, Any]:
-        """Evaluate a checkpoint again, with some of the method's fields changed."""
+    def evaluate(
+        self, step: int | None = None, *, method: "Method | None" = None, **changes: Any
+    ) -> dict[str, Any]:
+        """Evaluate a checkpoint again: with some fields changed, or by an edited `method`."""
         from robowb.engine.reopening import evaluate_checkpoint
 
-        return evaluate_checkpoint(self, step, changes, self._live)
+        return evaluate_checkpoint(self, step, changes, method or self._live)
 
     def __repr__(self) -> str:
         status = self.status
@@ -79,6 +82,7 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
         def refresh() -> None:
             status = run.status
             phase = status.get("phase") or status["state"]
+            phase = "diverged" if phase == "finished" and status["reason"] else phase
             loss = "" if status.get("loss") is None else f"loss {status['loss']:.4g}"
             progress.update(status["step"], loss if phase == "training" else phase)
             if draw:
@@ -138,10 +142,20 @@ def configure[M: "Method"](
     from robowb.engine.options import OPTION_TYPES, read_options
     from robowb.engine.training import check_early
 
-    if shell():
-        check_injected(shell().history_manager.input_hist_parsed, variables)
+    history = shell().history_manager.input_hist_parsed if shell() else []
+    for name in check_injected(history, variables):
+        if name not in [*OPTION_TYPES, *accepted_names(cls)]:
+            note(
+                f"{name} is not a field of {cls.__name__} or an option of fit, "
+                "and no cell has used it yet."
+            )
     given = {name: value for name, value in variables.items() if value is not None}
-    options = read_options({name: given[name] for name in OPTION_TYPES if name in given})
+    try:
+        options = read_options({name: given[name] for name in OPTION_TYPES if name in given})
+    except BadInput as error:
+        raise BadInput(
+            f"{error} Options are taken from the notebook's variables of those names."
+        ) from None
     method = cls(**{name: given[name] for name in accepted_names(cls) if name in given})
     check_early(method, options)
     return method, options

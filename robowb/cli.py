@@ -10,6 +10,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -19,6 +20,10 @@ from .base.errors import BadInput, Explained, Stopped, suggestion
 # %% ../nbs/cli.ipynb #0a852550
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if flag := re.match(r"unrecognized arguments: --([\w-]+)", message):
+            message += (
+                f". A notebook's parameter is set with `-p {flag[1].replace('-', '_')} VALUE`"
+            )
         raise BadInput(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
 

@@ -23,6 +23,7 @@ from .batch.new import new_notebook
 from .batch.notebooks import open_notebook, shipped
 from .batch.parameters import read_file
 from .runs.folder import RunFolder, find_runs
+from .runs.metrics import headline_first
 
 # %% ../nbs/commands.ipynb #fc6962bb
 def _print_columns(rows: Sequence[Sequence[Any]]) -> None:
@@ -48,7 +49,7 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
             else str(value)
         )
 
-    _print_columns([("", name, text(value)) for name, value in sorted(metrics.items())])
+    _print_columns([("", name, text(value)) for name, value in headline_first(metrics).items()])
 
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:

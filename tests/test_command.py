@@ -145,3 +145,12 @@ def test_a_report_shows_names_as_text_and_covers_a_run_that_failed(monkeypatch):
 
     Path("runs/report.html").write_text("my own page")
     assert "not a robowb report" in call(ROBOWB, "report", "runs", code=2).stderr
+
+
+def test_a_notebook_imports_modules_from_here_and_from_beside_it():
+    Path("my ideas").mkdir()
+    Path("here.py").write_text("A = 1")
+    Path("my ideas/beside.py").write_text("B = 2")
+    cell = "import here, beside; open('sum', 'w').write(str(here.A + beside.B))"
+    call(ROBOWB, "run", write_notebook("my ideas/mine.ipynb", "", cell))
+    assert Path("sum").read_text() == "3"

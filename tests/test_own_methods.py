@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import call
+from toys import Line
 
 import robowb
 from robowb.engine.capture import Capture
@@ -143,3 +144,50 @@ def test_a_network_from_outside_the_method_is_trained_and_then_left_as_it_was():
     with pytest.raises(robowb.BadInput, match=r"uses a Linear.*run\.load\(method="):
         robowb.Run(run).load()
     assert robowb.Run(run).load(method=Borrowing()).weight.item() == run.load().weight.item()
+
+
+@pytest.mark.parametrize("old, new", [("GAIN * x", "GAIN + x"), ("2.0", "30.0")])
+def test_a_module_that_was_edited_after_its_import_is_refused(monkeypatch, old, new):
+    Path("helper.py").write_text(HELPER)
+    Path("idea.py").write_text(IDEA)
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        method = importlib.import_module("idea").METHOD
+        before = Capture(method).contract
+        Path("helper.py").write_text("# a comment\n\n\n" + HELPER)
+        assert not differences(before, Capture(method).contract)
+
+        Path("helper.py").write_text(HELPER.replace(old, new))
+        with pytest.raises(robowb.BadInput, match=r"importlib\.reload\(helper\)"):
+            robowb.fit(method)
+        importlib.reload(sys.modules["helper"])
+        assert differences(before, Capture(method).contract)
+    finally:
+        del sys.modules["idea"], sys.modules["helper"]
+
+
+def test_a_model_that_needs_what_train_data_found_still_loads():
+    class Sized(Line):
+        def train_data(self):
+            self.inputs = 1
+            return super().train_data()
+
+        def build_model(self):
+            return torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(self.inputs, 1))
+
+    class Rescored(Sized):
+        def evaluate(self, model, evaluation):
+            (evaluation.media() / "plot.png").touch()
+            return {"inputs": self.inputs}
+
+    run = robowb.Run(robowb.fit(Sized(), steps=2, device="cpu"))
+    assert run.load()[1].weight.item() == run.result["metrics"]["weight"]
+    assert run.evaluate(method=Rescored())["metrics"]["inputs"] == 1
+    assert not (run.path / "media").exists()
+
+
+@pytest.mark.parametrize("hook", ["evaluate", "build_optimizer", "build_model", "train_data"])
+def test_a_hook_that_forgets_to_return_is_named(hook):
+    forgetful = type("Forgetful", (Line,), {hook: lambda self, *arguments: None})
+    with pytest.raises(robowb.BadInput, match=rf"{hook}\(\)"):
+        robowb.fit(forgetful(), steps=2, device="cpu")

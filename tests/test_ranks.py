@@ -48,6 +48,7 @@ def test_one_rank_and_two_end_on_the_same_bits():
     alone, shared = one.result["metrics"], two.result["metrics"]
     assert all(alone[name] == shared[name] for name in ("validation_loss", "draws"))
     assert (alone["processes"], shared["processes"]) == (1, 2)
+    assert sorted(path.name for path in two.path.glob("media/*/*")) == ["0.txt", "1.txt"]
     assert shared["ports"] > 0 and shared["public_ports"] == 0
 
     start, end = two.load(step=0), two.load()

@@ -98,6 +98,7 @@ class Everything(robowb.Method):
 
     def evaluate(self, model, evaluation):
         draws = evaluation.map(lambda _: (torch.rand(()).item(), os.getpid()), range(5))
+        evaluation.map(lambda n: (evaluation.media() / f"{n}.txt").touch(), range(2))
         ours = [psutil.Process(), psutil.Process().parent()] if "RANK" in os.environ else []
         listening = [c for p in ours for c in p.net_connections() if c.status == "LISTEN"]
         return {

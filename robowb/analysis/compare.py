@@ -13,12 +13,13 @@ from typing import Any
 
 import pandas as pd
 
-from .curves import KINDS, finish_axis, series, worth_plotting
+from .curves import CURVE_KINDS, finish_axis, series, worth_plotting
 from .display import COLOURS, Plot, cell_text, legend, panels
 from .intervals import mean_interval
 from ..base.files import digest, to_json
 from ..runs.contract import normal_source
 from ..runs.folder import RunFolder
+from ..runs.metrics import headline_first
 
 # %% ../../nbs/analysis/compare.ipynb #e39d00dd
 type Groups = Mapping[str, Sequence[RunFolder]]
@@ -98,7 +99,9 @@ def results_table(groups: Groups) -> list[dict[str, Any]]:
     """One row for each metric and one column for each group: the mean ± its 95% interval."""
     results = {label: replicates(runs) for label, runs in groups.items()}
     rows = [{"metric": "runs", **{label: count_states(runs) for label, runs in groups.items()}}]
-    for name in sorted({name for group in results.values() for own in group for name in own}):
+    for name in headline_first(
+        {k: v for group in results.values() for own in group for k, v in own.items()}
+    ):
         rows.append(row := {"metric": name})
         for label, group in results.items():
             values = [own[name] for own in group if name in own]
@@ -115,7 +118,9 @@ def plot_groups(groups: Groups, names: Sequence[str] | None = None, columns: int
     found = {label: [series(run.rows()) for run in runs] for label, runs in groups.items()}
     every = [own for group in found.values() for own in group]
     names = names or list(dict.fromkeys(name for own in every for name in worth_plotting(own)))
-    curves = [(n, k) for n in names for k in KINDS if any(k in own.get(n, ()) for own in every)]
+    curves = [
+        (n, k) for n in names for k in CURVE_KINDS if any(k in own.get(n, ()) for own in every)
+    ]
     figure, axes = panels(len(curves), columns, (9.9 / columns, 2.6))
     lines = {}
     for (name, kind), axis in zip(curves, axes, strict=True):

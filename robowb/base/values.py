@@ -56,6 +56,11 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
 }
 
 # %% ../../nbs/base/values.ipynb #5598f3d1
+def _brief(value: Any) -> str:
+    text = " ".join(repr(value).split("\n"))
+    return text if len(text) <= 80 else f"a {type(value).__name__} that starts {text[:40]}..."
+
+
 def _members(kind: Any) -> tuple[Any, ...]:
     return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
 
@@ -72,7 +77,7 @@ def _guess(text: str) -> Any:
 def _container(name: str, value: Any, kind: Any) -> Any:
     shape, inner = get_origin(kind) or kind, get_args(kind)
     example = "a mapping, such as {a: 1}" if shape is dict else "a list, such as [1, 2]"
-    refusal = BadInput(f"{name} is {value!r}, but must be {example}.")
+    refusal = BadInput(f"{name} is {_brief(value)}, but must be {example}.")
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             value = yaml.load(value, yaml.BaseLoader)
@@ -90,7 +95,7 @@ def _container(name: str, value: Any, kind: Any) -> Any:
     kinds = inner if shape is tuple and inner and ... not in inner else None
     kinds = kinds or (inner[:1] or (Any,)) * len(value)
     if len(kinds) != len(value):
-        raise BadInput(f"{name} is {value!r}, but must have {len(kinds)} items.")
+        raise BadInput(f"{name} is {_brief(value)}, but must have {len(kinds)} items.")
     return shape(convert(f"{name}[{i}]", item, kinds[i]) for i, item in enumerate(value))
 
 
@@ -108,14 +113,14 @@ def convert(name: str, value: Any, kind: Any) -> Any:
                 return convert(name, value, member)
             except BadInput:
                 continue
-        raise BadInput(f"{name} is {value!r}, but must be of the type {kind}.")
+        raise BadInput(f"{name} is {_brief(value)}, but must be of the type {kind}.")
     kind = members[0] if members else object
     if kind is Any:
         return _guess(value) if isinstance(value, str) else value
     if get_origin(kind) is Literal:
         choices = {str(choice): choice for choice in get_args(kind)}
         if str(value) not in choices:
-            raise BadInput(f"{name} cannot be {value!r}. {suggestion(str(value), choices)}")
+            raise BadInput(f"{name} cannot be {_brief(value)}. {suggestion(str(value), choices)}")
         return choices[str(value)]
     if (get_origin(kind) or kind) in (list, tuple, dict):
         return _container(name, value, kind)
@@ -125,7 +130,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     try:
         return read(value)
     except (ValueError, TypeError, KeyError, InvalidOperation):
-        raise BadInput(f"{name} is {value!r}, but must be {wanted}.") from None
+        raise BadInput(f"{name} is {_brief(value)}, but must be {wanted}.") from None
 
 # %% ../../nbs/base/values.ipynb #84fe6445
 def at_least(lowest: float, **values: float | None) -> None:

@@ -67,18 +67,11 @@ class Execution:
 
     def _manager_class(self) -> type[AsyncKernelManager]:
         execution, folder = self, self._folder
-        spec = KernelSpec(
-            argv=[
-                sys.executable,
-                "-P",
-                "-m",
-                "ipykernel_launcher",
-                "-f",
-                "{connection_file}",
-                "--HistoryManager.enabled=False",
-            ],
-            language="python",
-        )
+        # JupyterLab starts a kernel in the notebook's folder, where its modules are found.
+        beside = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv += ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={beside}"]
+        spec = KernelSpec(argv=argv, language="python")
 
         class Manager(AsyncKernelManager):
             def __init__(self, **kwargs: Any) -> None:

@@ -8,6 +8,7 @@ __all__ = ['check_injected']
 # %% ../../nbs/batch/injected.ipynb #dcac3421
 import ast
 import itertools
+import re
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
@@ -15,8 +16,11 @@ from ..base.errors import BadInput
 from .parameters import check_values, read_cell
 
 # %% ../../nbs/batch/injected.ipynb #2d9ebee1
-def check_injected(history: Sequence[str], namespace: MutableMapping[str, Any]) -> None:
-    """Refuse unknown injected names, and give the injected values their declared types."""
+def check_injected(history: Sequence[str], namespace: MutableMapping[str, Any]) -> list[str]:
+    """Refuse unknown injected names, and give the injected values their declared types.
+
+    Returns the injected names that no other cell has mentioned so far.
+    """
     for before, cell in itertools.pairwise(history):
         if cell.startswith("# Parameters\n") and (declared := read_cell(before)):
             statements = ast.parse(cell).body
@@ -34,4 +38,6 @@ def check_injected(history: Sequence[str], namespace: MutableMapping[str, Any]) 
                         f"Pass it with `-r {name} VALUE`, or put it in quotes in a YAML file."
                     )
             namespace.update(check_values(declared, given, "The notebook"))
-            return
+            others = "\n".join(other for other in history if other not in (before, cell))
+            return [name for name in given if not re.search(rf"\b{name}\b", others)]
+    return []

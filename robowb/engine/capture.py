@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from ..base.files import digest
 from .batches import as_array
 from .fingerprints import describe, describe_code, is_literal, is_users_class
+from .freshness import check_current
 from .method import Method, is_shipped, method_name
 from .sources import find_source, is_importable, is_users_module, written_functions
 
@@ -139,13 +140,22 @@ class Capture:
             return
         self._seen.add(id(thing))
         self._note_module(thing.__module__)
+        check_current(thing.__module__, thing.__name__, thing)
         if source := find_source(thing):
             known_as = known_as or f"{thing.__module__}.{thing.__qualname__}"
             self.contract[f"code.{known_as}"] = source.text
             for name, value in _reached(source.text, source.needs_now | source.needs_later).items():
-                self._note_value(f"{thing.__module__}.{name}", value)
+                self._note_value(name, value, thing.__module__)
 
-    def _note_value(self, name: str, value: Any) -> None:
+    def _note_value(self, path: str, value: Any, user: str) -> None:
+        """Put into the contract what code in the module `user` reaches as `path`."""
+        name, (holder, _, attribute) = (
+            f"{user}.{path}".removeprefix("__main__."),
+            path.rpartition("."),
+        )
+        home = getattr(sys.modules.get(user), holder, None) if holder else sys.modules.get(user)
+        if inspect.ismodule(home) and not callable(value):
+            check_current(home.__name__, attribute, value)
         if inspect.isclass(value) or inspect.isfunction(value):
             self._note_imported(value, name if value.__name__ == "<lambda>" else None)
         elif not inspect.ismodule(value):
@@ -159,6 +169,8 @@ class Capture:
             return f"imported({thing.__module__!r}, {thing.__qualname__!r})"
         if name != "<lambda>" and id(thing) in self._seen:
             return name
+        if is_users_module(thing.__module__):
+            check_current(thing.__module__, name, thing)
         if not (source := find_source(thing)):
             bodies = [describe_code(function.__code__) for function in written_functions(thing)]
             self.contract[f"compiled.{name}"] = digest(bodies)
@@ -173,7 +185,7 @@ class Capture:
                 # `import PIL` alone would not bring `PIL.Image`.
                 self._statements.append(f"__import__({value.__name__!r})")
             elif reached not in needs:
-                self._note_value(reached, value)
+                self._note_value(reached, value, thing.__module__)
         for needed, value in source.needs_now.items():
             self._bind(needed, value)
         self._later += source.needs_later.items()

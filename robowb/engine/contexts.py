@@ -55,7 +55,7 @@ class Evaluation:
     final: bool
     seed: int
     _ranks: Ranks
-    _media: Path | None = None
+    _media: Path
     _stop: StopRequest = field(default_factory=StopRequest)
 
     @property
@@ -63,10 +63,9 @@ class Evaluation:
         """Where the model is."""
         return self._ranks.device
 
-    def media(self) -> Path | None:
-        """This step's folder for figures and videos, or `None` where nothing should be written."""
-        if self._media:
-            self._media.mkdir(parents=True, exist_ok=True)
+    def media(self) -> Path:
+        """This step's folder for figures and videos. Outside a training run, it is not kept."""
+        self._media.mkdir(parents=True, exist_ok=True)
         return self._media
 
     def poll(self) -> None:

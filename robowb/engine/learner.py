@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import math
+import tempfile
 from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 
 from ..base.errors import BadInput
-from ..base.files import plain
+from ..base.files import plain, write_atomic
 from ..base.stopping import StopRequest
 from .batches import Batch, Batches, Samples
 from .buffers import looking_at
@@ -67,12 +68,12 @@ def new_model(method: Method, seed: int) -> nn.Module:
     return model
 
 
-def _numbers(returned: Mapping[str, Any] | None, hook: str) -> dict[str, float]:
+def _numbers(returned: Mapping[str, Any], hook: str) -> dict[str, float]:
     """The flat mapping of numbers that a hook must return."""
-    if not isinstance(returned, Mapping | None):
+    if not isinstance(returned, Mapping):
         raise BadInput(f'{hook}() must return a dict of numbers, such as {{"success": 0.9}}.')
     numbers = {}
-    for name, value in (returned or {}).items():
+    for name, value in returned.items():
         try:
             numbers[name] = value if type(value) is int else float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -99,6 +100,10 @@ class Learner:
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise BadInput("The model has no parameter to train. Check build_model().")
         optimizer = self.method.build_optimizer(self.model, self.options.lr)
+        if not hasattr(optimizer, "param_groups"):
+            raise BadInput(
+                f"build_optimizer() returned {type(optimizer).__name__}. Return an optimiser."
+            )
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
         return optimizer
@@ -180,11 +185,19 @@ class Learner:
     def evaluate(
         self, number: int, final: bool, media: Path | None, stop: StopRequest
     ) -> dict[str, float]:
-        """The method's own evaluation."""
-        evaluation = Evaluation(number, final, self.options.seed, self.ranks, media, stop)
-        with looking_at(self.model):
+        """The method's own evaluation. Its pictures go to `media`, or nowhere."""
+        with looking_at(self.model), tempfile.TemporaryDirectory() as scratch:
+            # Every rank may draw the same picture, so only rank 0 writes straight into the run.
+            own = media if media and self.ranks.rank == 0 else Path(scratch)
+            evaluation = Evaluation(number, final, self.options.seed, self.ranks, own, stop)
             seed_all(self.options.seed, "evaluate")
-            return _numbers(self.method.evaluate(self.model, evaluation), "evaluate")
+            numbers = _numbers(self.method.evaluate(self.model, evaluation), "evaluate")
+            self.ranks.gather(None)
+            for file in Path(scratch).rglob("*"):
+                place = media and media / file.relative_to(scratch)
+                if place and file.is_file() and not place.exists():
+                    write_atomic(place, file.read_bytes())
+        return numbers
 
 
 def _name_the_cause(outcome: Outcome) -> str:

@@ -48,7 +48,7 @@ class Loop:
         if recorder:
             recorder.status(self.done, "evaluating")
         validation = self.learner.validate(self.done, self.stop)
-        evaluation = self.learner.evaluate(self.done, final, media if recorder else None, self.stop)
+        evaluation = self.learner.evaluate(self.done, final, media, self.stop)
         if recorder:
             recorder.evaluated(self.done, validation, evaluation)
         return validation, evaluation

@@ -7,6 +7,7 @@ __all__ = ['OPTION_TYPES', 'Options', 'read_options', 'make_options']
 
 # %% ../../nbs/engine/options.ipynb #81fcbd57
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_type_hints
@@ -58,6 +59,8 @@ OPTION_TYPES = get_type_hints(Options)
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given, each checked by itself. `None` counts as not given."""
     check_names(given, OPTION_TYPES, "fit has no option")
+    if gpu := re.fullmatch(r"cuda:(\d+)", str(given.get("device"))):
+        raise BadInput(f"device is {gpu[0]!r}. To choose a GPU, write devices=[{gpu[1]}].")
     read = {k: convert(k, v, OPTION_TYPES[k]) for k, v in given.items() if v is not None}
     read = {name: value for name, value in read.items() if value is not None}
     positive = ["steps", "batch_size", "shards", "nproc", "threads", "log_every"]

@@ -43,7 +43,11 @@ def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Modu
         if not method.facts:
             seed_all("prepare")
             method.prepare()
-        model = new_model(method, manifest["options"]["seed"])
+        try:
+            model = new_model(method, manifest["options"]["seed"])
+        except AttributeError:
+            # `build_model` needs something that a data hook has set.
+            model = new_model(Prepared(method).method, manifest["options"]["seed"])
     # A live method may hand out a network that the notebook still uses.
     model = copy.deepcopy(model) if live else model
     load_state(folder, model)
@@ -55,7 +59,7 @@ def evaluate_checkpoint(
 ) -> dict[str, Any]:
     """The final evaluation of a checkpoint. `changes` are fields of the method, or options."""
     manifest, (step, folder) = run.manifest, find_checkpoint(run.path, step)
-    fields = manifest["method"]["config"]
+    fields = live.config if live else manifest["method"]["config"]
     check_names(changes, [*fields, *EVALUATION_OPTIONS], "The evaluation has no parameter")
     trained = Options(**manifest["options"])
     chosen = {**trained.contract(), "steps": trained.steps, "threads": trained.threads}
@@ -74,8 +78,8 @@ def evaluate_checkpoint(
         facts = differences(manifest["facts"], prepared.method.facts)
         if facts:
             raise BadInput(
-                f"This is not the data that the run was trained for: {'; '.join(facts.values())}. "
-                "Point `data` at the original."
+                f"The run was trained on data with another {' and '.join(facts)}, so its model "
+                "does not fit. Evaluate it on the data that it was trained with."
             )
         learner = Learner(prepared, options, Ranks(device))
         load_state(folder, learner.model)

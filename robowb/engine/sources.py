@@ -72,16 +72,16 @@ class Source:
 
 def _places(thing: Any) -> Iterator[tuple[str, int | None]]:
     """Texts that may hold the definition, the likeliest first, each with a line inside it."""
+    file = getattr(sys.modules.get(thing.__module__), "__file__", None) or ""
+    if thing.__module__ != "__main__":
+        linecache.checkcache(file)
     for function in written_functions(thing):
         code = function.__code__
         yield "".join(linecache.getlines(code.co_filename)), code.co_firstlineno
-    if isinstance(thing, type):
-        if thing.__module__ == "__main__" and shell():
-            yield from (
-                (cell, None) for cell in reversed(shell().history_manager.input_hist_parsed)
-            )
-        file = getattr(sys.modules.get(thing.__module__), "__file__", "")
-        yield "".join(linecache.getlines(file or "")), None
+    if isinstance(thing, type) and thing.__module__ == "__main__" and shell():
+        yield from ((cell, None) for cell in reversed(shell().history_manager.input_hist_parsed))
+    # A comment that was added since the import has moved the lines.
+    yield "".join(linecache.getlines(file)), None
 
 
 def _definition(thing: Any, text: str, line: int | None) -> str | None:

@@ -90,6 +90,12 @@ def sort_losses(returned: Losses, size: int, hook: str = "loss") -> ShardLosses:
                     f"{hook}() gave {name!r} the shape {tuple(value.shape)}, and it must be one "
                     "number. Take its .mean() over the samples."
                 )
+            if value.requires_grad and not isinstance(entry, Term) and "loss" not in entries:
+                raise BadInput(
+                    f'{hook}() returned no "loss", and {name!r} would only be logged. '
+                    'To minimise it, call it "loss" or wrap it in robowb.Term. '
+                    "To only log it, .detach() it."
+                )
             losses.terms[name] = Term(value.reshape(()), term.count, term.weight)
     return losses
 

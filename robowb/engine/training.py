@@ -30,7 +30,7 @@ from .devices import place, torch_settings
 from .launch import launch
 from .learner import Learner, Prepared
 from .loop import Loop
-from .method import Method, check_method
+from .method import Method, check_method, misspelt_hooks
 from .options import Options, make_options, read_options
 from .ranks import Ranks
 from .seeding import borrowed_generators
@@ -84,6 +84,8 @@ def check_early(method: Method, given: Mapping[str, Any]) -> None:
 
 def _plan(method: Method, given: dict[str, Any]) -> _Plan:
     check_early(method, given)
+    for name, hook in misspelt_hooks(type(method)).items():
+        note(f"robowb never calls {name}(). Did you mean the hook {hook}()?")
     out, git = _out(given), git_state()
     capture = Capture(method)
     prepared = Prepared(method)

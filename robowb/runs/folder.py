@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import BadInput, suggestion
+from ..base.errors import BadInput, check_names, suggestion
 from ..base.files import read_json, write_json
 from ..base.progress import shown
 from ..base.settings import settings
 from .checkpoints import saved_steps
 from .lock import is_held
-from .metrics import read_rows
+from .metrics import KINDS, read_rows
 
 # %% ../../nbs/runs/folder.ipynb #b34e7951
 RUN_FORMAT = 1
@@ -98,6 +98,7 @@ class RunFolder:
 
     def rows(self, kind: str | None = None) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, all or of one kind."""
+        check_names([kind] if kind else [], KINDS, "There are no rows of the kind")
         rows = read_rows(self.path / "metrics.jsonl")
         return [row for row in rows if kind in (None, row["kind"])]
 

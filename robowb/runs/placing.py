@@ -59,11 +59,12 @@ def automatic_folder(
 
     With `any_shards`, the call has left `shards` to `nproc`, so a run with any multiple will do.
     """
-    fitting = []
+    fitting, others = [], []
     for manifest in sorted(runs_dir.glob(f"{glob.escape(name)}-*/manifest.json")):
         try:
             run = RunFolder(manifest.parent)
             shards = run.manifest["contract"]["shards"]
+            others += [run] if run.status and run.manifest["contract"].get("method") == name else []
         except BadInput:
             continue
         adopted = {"shards": shards} if any_shards and shards % contract["shards"] == 0 else {}
@@ -73,6 +74,13 @@ def automatic_folder(
         return max(fitting, key=lambda run: max(run.checkpoints, default=0)).path
     normal = {k: normal_source(v) if k.startswith("code.") else v for k, v in contract.items()}
     path = runs_dir / f"{name}-{digest(normal)[:8]}"
+    if others:
+        latest = max(others, key=lambda run: run.status["timestamp"])
+        changed = [
+            k.removeprefix("method.") for k in differences(latest.manifest["contract"], contract)
+        ]
+        listed = ", ".join(changed[:6] or ["steps"]) + (" and more" if changed[6:] else "")
+        note(f"This is a new run. It differs from {latest.path.name} in {listed}.")
     return _free(path) if (path / "manifest.json").exists() else path
 
 

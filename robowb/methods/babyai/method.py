@@ -265,8 +265,7 @@ class BabyAI(Method):
         if evaluation.final:
             metrics |= controls.control_rollouts(model, level, vocabulary, played, evaluation)
             metrics |= controls.control_validation(model, self._validation)
-            if folder := evaluation.media():
-                save_examples(folder, level, played)
+            save_examples(evaluation.media(), level, played)
         return metrics
 
     def result_fields(
