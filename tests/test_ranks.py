@@ -112,3 +112,8 @@ def test_a_signal_to_the_command_saves_the_run_and_leaves_no_process(notebook, n
     assert len(family) == (1 if nproc == 1 else 4)
     assert run.status["state"] == "stopped" and run.checkpoints[-1] == run.status["step"] > 0
     assert not Path("later_cell").exists()
+
+
+def test_the_same_error_in_the_kernel_is_shown_without_the_engines_frames(notebook):
+    said = call(ROBOWB, "run", notebook, "-p", "failing_shard", 1, code=1).stderr
+    assert "x = x.no_such_attribute" in said and "robowb/engine" not in said

@@ -43,7 +43,10 @@ def _explain(error: Exception, name: str) -> Explained:
         return Stopped(f"{name} was interrupted. Run the same command again to continue.")
     if error.ename == "ModuleNotFoundError" and (advice := install_advice(error.evalue)):
         return BadInput(advice)
-    traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(error.traceback))
+    parts = [re.sub(r"\x1b\[[0-9;]*m", "", part) for part in error.traceback]
+    # The engine's frames lie between every cell and its method, and matter only if one is the last.
+    passing = [part for part in parts[:-2] if re.match(r"File .*robowb/(api\.py|engine/)", part)]
+    traceback = "\n".join(part for part in parts if part not in passing)
     return RunFailed(f"{name} failed in cell {error.cell_index}.\n{traceback.strip()}")
 
 

@@ -101,6 +101,7 @@ def restore_method(
     if entry["format"] > METHOD_FORMAT:
         raise BadInput(f"A later robowb stored the method of {run}. Upgrade robowb to load it.")
     cls: Any
+    attributes: dict[str, Any]
     if live is not None:
         if not changes:
             return copy.copy(live)
