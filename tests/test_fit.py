@@ -1,6 +1,7 @@
 """Whole runs inside one process."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -41,6 +42,16 @@ def test_the_run_folder():
     assert run.manifest["parameters"].items() >= {"slope": 2.0, "lr": 0.1}.items()
     assert run.manifest["versions"]["torch"] in torch.__version__
     assert "train step 16: " in (run.path / "logs/rank_0.log").read_text()
+
+
+def test_an_unbroken_run_only_appends_to_its_metrics():
+    class Tailing(Line):
+        def before_step(self, model, step):
+            if step.number == 0:
+                os.link("run/metrics.jsonl", "tail")
+
+    robowb.fit(Tailing(), out="run", eval_every=5, **SHORT)
+    assert Path("tail").samefile("run/metrics.jsonl")
 
 
 def test_a_train_row_is_the_mean_since_the_row_before():

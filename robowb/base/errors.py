@@ -49,9 +49,9 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known.values())}." if known else "There are none."
 
 
-def check_names(names: Iterable[str], valid: Iterable[str], what: str) -> None:
+def check_names(names: Iterable[str], valid: Iterable[str], what: str, advice: str = "") -> None:
     """Refuse the first of `names` that is not valid. `what` reads like 'fit has no option'."""
     known = set(valid)
     for name in names:
         if name not in known:
-            raise BadInput(f"{what} {name!r}. {suggestion(name, known)}")
+            raise BadInput(f"{what} {name!r}. {suggestion(name, known)} {advice}".rstrip())

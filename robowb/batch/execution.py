@@ -30,6 +30,10 @@ from ..base.job import JOB_VARIABLE, Inbox
 from .notebooks import Notebook
 
 # %% ../../nbs/batch/execution.ipynb #46174e99
+def _interrupted(name: str) -> Stopped:
+    return Stopped(f"{name} was interrupted. Run the same command again to continue.")
+
+
 def _explain(error: Exception, name: str) -> Explained:
     """What papermill raised, as one of robowb's three errors."""
     if not isinstance(error, papermill.PapermillExecutionError):
@@ -40,7 +44,7 @@ def _explain(error: Exception, name: str) -> Explained:
         if error.ename == kind.__name__:
             return kind(error.evalue)
     if error.ename == "KeyboardInterrupt":
-        return Stopped(f"{name} was interrupted. Run the same command again to continue.")
+        return _interrupted(name)
     if error.ename == "ModuleNotFoundError" and (advice := install_advice(error.evalue)):
         return BadInput(advice)
     parts = [re.sub(r"\x1b\[[0-9;]*m", "", part) for part in error.traceback]
@@ -96,9 +100,7 @@ class Execution:
 
     def _before_cell(self, **_: Any) -> None:
         if self._stopping:
-            raise Stopped(
-                f"{self._notebook.name} was interrupted. Run the same command again to continue."
-            )
+            raise _interrupted(self._notebook.name)
         self._in_cell = True
 
     def _after_cell(self, **_: Any) -> None:

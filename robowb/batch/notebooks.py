@@ -61,13 +61,9 @@ class Notebook:
                 f"{self.name} has no cell tagged 'parameters', so it takes no parameters. "
                 "In JupyterLab, add that tag in the property inspector, on the right."
             )
-        declared = self.parameters
-        for name in given.keys() - declared.keys() if self.name.endswith(".ipynb") else ():
-            raise BadInput(
-                f"{self.name} has no parameter {name!r}. {suggestion(name, declared)} "
-                "A new one goes into its cell tagged 'parameters'."
-            )
-        return check_values(declared, given, self.name)
+        users_own = self.name.endswith(".ipynb")
+        advice = "A new one goes into its cell tagged 'parameters'." if users_own else ""
+        return check_values(self.parameters, given, self.name, advice)
 
 
 def open_notebook(name: str | os.PathLike[str], kind: str = "train") -> Notebook:

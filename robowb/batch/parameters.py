@@ -104,10 +104,10 @@ def read_cell(source: str) -> dict[str, Parameter]:
 
 
 def check_values(
-    declared: Mapping[str, Parameter], given: Mapping[str, Any], owner: str
+    declared: Mapping[str, Parameter], given: Mapping[str, Any], owner: str, advice: str = ""
 ) -> dict[str, Any]:
     """The given values, each of its parameter's type."""
-    check_names(given, declared, f"{owner} has no parameter")
+    check_names(given, declared, f"{owner} has no parameter", advice)
     return {name: convert(name, value, declared[name].kind) for name, value in given.items()}
 
 # %% ../../nbs/batch/parameters.ipynb #1bfabdee

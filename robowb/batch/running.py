@@ -90,11 +90,12 @@ class _Active:
 def run_jobs(jobs: Sequence[Job], budget: int | None = None) -> None:
     """Run the jobs on `budget` cores, by default all, and record in each what came of it."""
     waiting, active, budget, told = list(jobs), list[_Active](), budget or cores(), False
+    # Ranks wait for each other at every step, so they never share a core with another job.
+    unshared = min(budget, cores())
     with stop_on_signals() as stop, contextlib.ExitStack() as cleanup:
         while active or (waiting and not stop.reason):
             used = sum(one.job.cores for one in active)
-            # Ranks wait for each other at every step, so they never share a core with another job.
-            room = budget if waiting and waiting[0].cores == 1 else min(budget, cores())
+            room = budget if waiting and waiting[0].cores == 1 else unshared
             if waiting and not stop.reason and (not active or used + waiting[0].cores <= room):
                 active.append(_Active(waiting.pop(0)))
                 cleanup.callback(active[-1].execution.close)

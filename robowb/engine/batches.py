@@ -47,13 +47,13 @@ class Samples:
     """A method's data, whichever of the accepted forms it has."""
 
     def __init__(self, data: Any, hook: str = "train_data") -> None:
-        self.data = list(data.tensors) if type(data) is TensorDataset else data
+        self.data = data.tensors if type(data) is TensorDataset else data
         self._columns: list[Any] = []
         if _is_array(data):
             self._columns = [data]
         elif isinstance(data, Mapping):
             self._columns = list(data.values())
-        elif isinstance(data, tuple | TensorDataset) and hasattr(self.data, "__iter__"):
+        elif isinstance(self.data, tuple):
             self._columns = list(self.data)
         indexed = hasattr(data, "__len__") and (
             hasattr(data, "__getitem__") or hasattr(data, "take")

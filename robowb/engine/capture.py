@@ -42,18 +42,16 @@ class Capture:
         self.contract: dict[str, Any] = {"method": method_name(method)}
         self.arrays: dict[str, Tensor] = {}
         self.modules: dict[str, Path] = {}
-        self.config: dict[str, Any] = {}
         self.networks: list[nn.Module] = []
         self._statements: list[str] = []
         self._later: list[tuple[str, Any]] = []
         self._bound: set[str] = set()
         self._seen: set[int] = set()
 
-        cls = self._expression(type(method))
-        config = {name: self._expression(value) for name, value in method.config.items()}
+        cls, given = self._expression(type(method)), method.config
+        config = {name: self._expression(value) for name, value in given.items()}
         others = self._other_attributes(method)
-        for name, value in (method.config | others).items():
-            self.config[name] = value if is_literal(value) else self._identity(value)
+        self.config = {name: _identity(given[name], text) for name, text in config.items()} | others
         inside = {k: v for k, v in self.config.items() if k not in method.outside_contract}
         self.contract |= {f"method.{name}": value for name, value in inside.items()}
         if any(base.__module__.startswith("robowb.methods.") for base in type(method).__mro__):
@@ -66,6 +64,9 @@ class Capture:
         spaced = (f"\n{text}\n" if "\n" in text else text for text in self._statements)
         self.program = "\n".join([*dict.fromkeys(spaced), "", ending])
 
+    def _network_tensors(self) -> list[Tensor]:
+        return [t for network in self.networks for t in [*network.parameters(), *network.buffers()]]
+
     @contextlib.contextmanager
     def networks_restored(self) -> Iterator[None]:
         """Afterwards, networks that were made outside the method are as they were.
@@ -73,17 +74,11 @@ class Capture:
         Ranks train copies of them. A run in the kernel must not differ from that, nor change the
         contract that finds it again.
         """
-        tensors = [
-            t for network in self.networks for t in [*network.parameters(), *network.buffers()]
-        ]
-        before = [(t.device, t.detach().to("cpu", copy=True)) for t in tensors]
+        before = [(t.device, t.detach().to("cpu", copy=True)) for t in self._network_tensors()]
         try:
             yield
         finally:
-            tensors = [
-                t for network in self.networks for t in [*network.parameters(), *network.buffers()]
-            ]
-            for tensor, (device, values) in zip(tensors, before, strict=True):
+            for tensor, (device, values) in zip(self._network_tensors(), before, strict=True):
                 tensor.grad, tensor.data = None, values.to(device)
 
     @staticmethod
@@ -98,11 +93,6 @@ class Capture:
         return {
             k: v for k, v in found.items() if k not in {*known, *dir(Method), "facts", "run_seed"}
         }
-
-    def _identity(self, value: Any) -> str:
-        """A value as the contract shows it."""
-        text = self._expression(value)
-        return describe(value) if re.match(r"stored_array|not_stored", text) else text
 
     def _bind(self, name: str, value: Any) -> None:
         """Make `name` mean `value` in the program."""
@@ -119,9 +109,7 @@ class Capture:
             self._statements.append(
                 f"from {simple[1]} import {name}" if simple else f"{name} = {text}"
             )
-            self.contract[f"constant.{name}"] = (
-                value if is_literal(value) else self._identity(value)
-            )
+            self.contract[f"constant.{name}"] = _identity(value, text)
 
     def _note_module(self, name: str) -> None:
         """Keep a copy of one of the user's modules, and of those that it uses."""
@@ -260,6 +248,13 @@ class Capture:
             if is_users_class(type(part)):
                 self._expression(type(part))
         return f"not_stored({f'a {kind.__name__}'!r}, {describe(value)!r})"
+
+
+def _identity(value: Any, expression: str) -> Any:
+    """A value as the contract shows it, given its expression in the program."""
+    if is_literal(value):
+        return value
+    return describe(value) if expression.startswith(("stored_array", "not_stored")) else expression
 
 
 def _reached(text: str, names: dict[str, Any]) -> dict[str, Any]:

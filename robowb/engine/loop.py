@@ -32,9 +32,9 @@ class Loop:
         if saved_steps(path):
             self.done, folder = find_checkpoint(path)
             seconds = load_state(folder, model, optimizer)["seconds"]
-        rows = RunFolder(path).rows()
-        self._evaluated = {row["step"] for row in rows if row["kind"] in ("validation", "eval")}
-        self._evaluated &= {self.done}
+        rows = [row for row in RunFolder(path).rows() if row["step"] == self.done]
+        # Whether the step that the run stands at has its validation and evaluation.
+        self._evaluated = any(row["kind"] in ("validation", "eval") for row in rows)
         # No rank may still be reading the folder when rank 0 begins to write it.
         learner.ranks.gather(None)
         first = learner.ranks.rank == 0
@@ -50,19 +50,21 @@ class Loop:
         validation = self.learner.validate(self.done, self.stop)
         evaluation = self.learner.evaluate(self.done, final, media, self.stop)
         if recorder:
-            recorder.evaluated(self.done, validation, evaluation)
+            recorder.evaluated(self.done, validation, evaluation, again=self._evaluated)
+        self._evaluated = True
         return validation, evaluation
 
     def _train(self) -> None:
         learner, options, recorder = self.learner, self.learner.options, self.recorder
         with contextlib.closing(learner.training_batches(self.done)) as batches:
             while self.done < options.steps:
-                if self._due(options.eval_every) and self.done not in self._evaluated:
+                if self._due(options.eval_every) and not self._evaluated:
                     self._evaluate(final=False)
 
                 began, step = time.perf_counter(), learner.step_at(self.done)
                 outcome = learner.update(step, next(batches), self.stop)
                 self.done += 1
+                self._evaluated = False
 
                 if recorder:
                     recorder.updated(step, outcome.tally, time.perf_counter() - began)

@@ -130,7 +130,8 @@ class Method:
         preset = self.presets.get(getattr(self, "preset", ""), {})
         usual = ("steps", "batch_size", "lr", "seed", "shards")
         own = {name: value for name, value in self.config.items() if name in usual}
-        return {k: v for k, v in preset.items() if k not in declared_fields(type(self))} | own
+        fields = declared_fields(type(self))
+        return {name: value for name, value in preset.items() if name not in fields} | own
 
     def build_model(self) -> nn.Module:
         """The untrained model, on the CPU."""

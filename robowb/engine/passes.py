@@ -155,7 +155,7 @@ class Pass:
         gradients = GradientSum(trained, ranks, as_tree=training and self.options.deterministic)
 
         forward = self._forward(batch, min(batch.shards), number) if batch.shards else None
-        needs_batch = bool(forward and forward.losses.needs_batch)
+        needs_batch = bool(forward and forward.losses.needs_batch(training))
         if batch.size < shards:
             needs_batch = any(ranks.gather(needs_batch))
         whole = _WholeBatch()

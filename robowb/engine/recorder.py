@@ -108,12 +108,17 @@ class Recorder:
                 save_state(folder, self.learner.model, self.learner.optimizer, about)
 
     def evaluated(
-        self, step: int, validation: Mapping[str, float], evaluation: Mapping[str, float]
+        self,
+        step: int,
+        validation: Mapping[str, float],
+        evaluation: Mapping[str, float],
+        again: bool,
     ) -> None:
-        """Write a step's validation and evaluation, in place of any from an earlier attempt."""
-        metrics = self.path / "metrics.jsonl"
+        """Write a step's validation and evaluation. Done `again`, they replace the earlier rows."""
         kinds = {"validation": validation, "eval": evaluation}
-        keep_rows(metrics, lambda row: row["step"] != step or row["kind"] not in kinds)
+        if again:
+            metrics = self.path / "metrics.jsonl"
+            keep_rows(metrics, lambda row: row["step"] != step or row["kind"] not in kinds)
         for kind, values in kinds.items():
             if values:
                 self.row(kind, step, values)

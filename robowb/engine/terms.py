@@ -50,11 +50,10 @@ class ShardLosses:
     gathers: dict[str, Tensor] = field(default_factory=dict)
     totals: dict[str, Tensor] = field(default_factory=dict)
 
-    @property
-    def needs_batch(self) -> bool:
-        """Whether this shard's gradient depends on the other shards."""
+    def needs_batch(self, training: bool) -> bool:
+        """Whether the other shards must be seen first. Only a gradient needs their counts."""
         masked = any(term.count is not None and term.weight for term in self.terms.values())
-        return masked or bool(self.gathers)
+        return (training and masked) or bool(self.gathers)
 
     def tally(self) -> "Tally":
         """The terms as plain numbers."""

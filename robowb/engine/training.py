@@ -36,6 +36,7 @@ from .ranks import Ranks
 from .seeding import borrowed_generators
 from .shipping import pack
 from .stored import store_method
+from ..runs.checkpoints import last_saved_step
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
 from ..runs.lock import hold
 from ..runs.placing import automatic_folder, make_room, stored_run
@@ -107,8 +108,7 @@ def _plan(method: Method, given: dict[str, Any]) -> _Plan:
 def _write_manifest(plan: _Plan, method: Method) -> None:
     path, job = plan.path, current_job() or {}
     earlier = read_json(path / "manifest.json") if (path / "manifest.json").exists() else {}
-    step = max(RunFolder(path).checkpoints, default=0) if earlier else 0
-    write_status(path, "running", step, plan.options.steps, phase="starting")
+    write_status(path, "running", last_saved_step(path), plan.options.steps, phase="starting")
     options = dataclasses.asdict(plan.options)
     manifest = {
         "format": RUN_FORMAT,
@@ -169,7 +169,7 @@ def train(method: Method, options: Mapping[str, Any], watch: Watcher) -> Path:
             try:
                 _write_manifest(plan, method)
                 tell("run", path=path)
-                saved = max((run := RunFolder(path)).checkpoints, default=0)
+                run, saved = RunFolder(path), last_saved_step(path)
                 note(
                     f"Continuing {shown(path)} from step {saved}."
                     if saved

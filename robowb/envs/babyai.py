@@ -36,19 +36,6 @@ def level_id(name: str) -> str:
     advice = suggestion(re.sub(r"-v\d+$", "", bare), short)
     raise BadInput(f"level is {name!r}, which minigrid does not have. {advice}")
 
-
-@contextlib.contextmanager
-def _opened(level: str, seed: int) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """An environment and its first observation."""
-    env = gymnasium.make(level, disable_env_checker=True)
-    try:
-        # minigrid prints a line for every layout that it rejects.
-        with contextlib.redirect_stdout(io.StringIO()):
-            observation, _ = env.reset(seed=seed)
-        yield env, observation
-    finally:
-        env.close()
-
 # %% ../../nbs/envs/babyai.ipynb #540ea6a0
 @dataclass
 class Episode:
@@ -80,6 +67,21 @@ class Episode:
             self.see(observation)
         return not (terminated or truncated)
 
+
+@contextlib.contextmanager
+def _opened(level: str, seed: int) -> Iterator[tuple[Any, Episode]]:
+    """An environment, and its episode with the first observation."""
+    env = gymnasium.make(level, disable_env_checker=True)
+    try:
+        # minigrid prints a line for every layout that it rejects.
+        with contextlib.redirect_stdout(io.StringIO()):
+            observation, _ = env.reset(seed=seed)
+        episode = Episode(seed, observation["mission"])
+        episode.see(observation)
+        yield env, episode
+    finally:
+        env.close()
+
 # %% ../../nbs/envs/babyai.ipynb #9a6eae1a
 class _GivingUpBot(BabyAIBot):  # type: ignore[misc]
     """A bot that gives up when one decision takes far more searches than any solved one does."""
@@ -99,13 +101,11 @@ class _GivingUpBot(BabyAIBot):  # type: ignore[misc]
 
 def demonstrate(level: str, seed: int) -> Episode:
     """The bot's attempt at one episode."""
-    with _opened(level, seed) as (env, observation):
-        episode = Episode(seed, observation["mission"])
-        episode.see(observation)
-        with contextlib.suppress(AssertionError, DisappearedBoxError, TimeoutError):
-            bot = _GivingUpBot(env)
-            while episode.act(env, bot.replan()):
-                pass
+    failures = (AssertionError, DisappearedBoxError, TimeoutError)
+    with _opened(level, seed) as (env, episode), contextlib.suppress(*failures):
+        bot = _GivingUpBot(env)
+        while episode.act(env, bot.replan()):
+            pass
     return episode
 
 # %% ../../nbs/envs/babyai.ipynb #c7915625
@@ -117,9 +117,8 @@ def roll_out(level: str, seeds: Sequence[int], policy: Policy) -> list[Episode]:
     with contextlib.ExitStack() as stack:
         envs, episodes = {}, []
         for index, seed in enumerate(seeds):
-            envs[index], observation = stack.enter_context(_opened(level, seed))
-            episodes.append(Episode(seed, observation["mission"]))
-            episodes[-1].see(observation)
+            envs[index], episode = stack.enter_context(_opened(level, seed))
+            episodes.append(episode)
         while envs:
             actions = policy([episodes[index] for index in envs])
             steps = zip(envs.items(), actions, strict=True)

@@ -16,6 +16,7 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import check_writable, digest
 from ..base.progress import note, shown
+from .checkpoints import last_saved_step
 from .contract import differences, normal_source
 from .folder import REPLACED, RunFolder
 from .lock import hold
@@ -43,7 +44,7 @@ def stored_run(path: Path) -> RunFolder | None:
 def _obstacles(run: RunFolder, contract: Mapping[str, Any], steps: int) -> list[str]:
     """What keeps a stored run from being continued to `steps` under `contract`."""
     found = list(differences(run.manifest["contract"], contract).values())
-    done = max(run.checkpoints, default=0)
+    done = last_saved_step(run.path)
     return found + ([f"steps is {steps}, and the run is already at {done}"] if done > steps else [])
 
 
@@ -71,7 +72,7 @@ def automatic_folder(
         if REPLACED not in run.path.name and not _obstacles(run, {**contract, **adopted}, steps):
             fitting.append(run)
     if fitting:
-        return max(fitting, key=lambda run: max(run.checkpoints, default=0)).path
+        return max(fitting, key=lambda run: last_saved_step(run.path)).path
     normal = {k: normal_source(v) if k.startswith("code.") else v for k, v in contract.items()}
     path = runs_dir / f"{name}-{digest(normal)[:8]}"
     if others:
