@@ -2,8 +2,10 @@
 BIN := .venv/bin
 EXTRAS ?=
 M ?= babyai
+KILLS ?= 40
+SEED ?= 0
 
-.PHONY: help setup demo test lint export lab learn
+.PHONY: help setup demo test lint export lab learn chaos
 
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
@@ -37,3 +39,6 @@ lab: ## open JupyterLab; as root, add FLAGS=--allow-root
 
 learn: setup ## train method M over seeds with its controls, and check its required figures
 	@$(BIN)/python scripts/learn.py $(M)
+
+chaos: setup ## kill a run KILLS times at random moments, and check that it ends on the same bits
+	@$(BIN)/python scripts/chaos.py --kills $(KILLS) --seed $(SEED)

@@ -15,14 +15,18 @@ from typing import TYPE_CHECKING, Any
 from .base.errors import BadInput
 from .base.job import current_job
 from .base.progress import Progress, in_notebook, note, shell, shown
+from .runs.branching import to_resume
 from .runs.folder import RunFolder
+from .runs.stopping import stop_runs
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
     from torch import nn
 
+    from robowb.engine.calls import Call
     from robowb.engine.method import Method
+    from robowb.engine.origins import Origin
 
 # %% ../nbs/api.ipynb #cfccf993
 class Run(RunFolder):
@@ -62,6 +66,25 @@ class Run(RunFolder):
 
         return evaluate_checkpoint(self, step, changes, method or self._live)
 
+    def stop(self) -> None:
+        """Ask whichever process trains this run to save and leave, and wait until it has."""
+        stop_runs([self.path])
+
+    def resume(
+        self, *, step: int | None = None, out: str | os.PathLike[str] | None = None, **changes: Any
+    ) -> "Run":
+        """Continue the run with its stored method and options, and return it when it is finished.
+
+        `changes` are options of `fit` or fields of the method. Those that decide the numbers also
+        need `allow_change`. With `out`, a new run branches off the checkpoint at `step`, the
+        latest by default, and may change anything.
+        """
+        from robowb.engine.calls import repeated_call
+        from robowb.engine.origins import from_run
+
+        with to_resume(self, step, out, changes) as (run, changes):
+            return _train(from_run(run, changes, self._live), repeated_call(run, changes))
+
     def __repr__(self) -> str:
         status = self.status
         return f"<Run {shown(self)}: {status['state']}, step {status['step']} of {status['steps']}>"
@@ -99,6 +122,15 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
         refresh()
 
 
+def _train(origin: "Origin", call: "Call") -> Run:
+    from robowb.engine.training import train
+
+    run = Run(train(origin, call, _watch))
+    if not origin.entry.get("whole", True):
+        run._live = copy.copy(origin.method)
+    return run
+
+
 def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     """Train a method, and return its finished run. The same call continues an unfinished one.
 
@@ -116,17 +148,23 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     threads        torch threads in each process; `workers` (0) loader processes for each
     launcher       "auto", "kernel" or "torchrun"
     log_every, eval_every, save_every   in steps; 0 evaluates or saves only at the end
+    save_minutes   30; the longest time between checkpoints
+    keep_last      checkpoints to keep; all by default
+    max_minutes    save and stop within this time; no limit by default
+    gpu_memory_fraction   a cap for a shared GPU; none by default
+    wandb_mode     "disabled", "offline" or "online"
+    init_from      a run, checkpoint or .safetensors file whose weights a new run starts with
+    allow_change   names of what may differ from the run that is continued, such as ["lr"]
     require_clean_git   False; True refuses uncommitted changes to tracked files
     restart        False; True moves the folder's run aside and starts again
 
     Raises `BadInput` for what cannot be used, `Stopped` after a stop, and `RunFailed`.
     """
-    from robowb.engine.training import train
+    from robowb.engine.calls import new_call
+    from robowb.engine.origins import from_live
 
-    run = Run(train(method, {"out": out, **options}, _watch))
-    if not run.manifest["method"].get("whole", True):
-        run._live = copy.copy(method)
-    return run
+    call = new_call({"out": out, **options})
+    return _train(from_live(method), call)
 
 
 def configure[M: "Method"](
@@ -140,7 +178,7 @@ def configure[M: "Method"](
     from robowb.batch.injected import check_injected
     from robowb.engine.method import accepted_names
     from robowb.engine.options import OPTION_TYPES, read_options
-    from robowb.engine.training import check_early
+    from robowb.engine.planning import check_early
 
     history = shell().history_manager.input_hist_parsed if shell() else []
     for name in check_injected(history, variables):

@@ -11,11 +11,13 @@ import importlib
 import io
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from .base.errors import BadInput, Explained, Stopped, suggestion
+from .base.disk import full_disk
+from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 
 # %% ../nbs/cli.ipynb #0a852550
 class _Parser(argparse.ArgumentParser):
@@ -80,6 +82,24 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     command.add_argument("--nproc", metavar="N", help="the number of ranks")
     command.add_argument("--out", metavar="DIR", help="the run's folder")
+
+    command = add("resume", "resume", "continue a run from its folder, or branch a new run off it")
+    command.add_argument("run", metavar="RUN", help="the run's folder")
+    _add_values(
+        command, "change a parameter; one that decides the numbers also needs -p allow_change NAME"
+    )
+    command.add_argument(
+        "--nproc", metavar="N", help="the number of ranks, which must divide the run's shards"
+    )
+    command.add_argument(
+        "--step", type=int, metavar="N", help="the saved step to branch off; by default the latest"
+    )
+    command.add_argument(
+        "--out", metavar="DIR", help="the folder of a new branch, which may change any parameter"
+    )
+
+    command = add("stop", "stop", "ask runs to save and leave, and wait until they have")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, or folders of runs")
 
     command = add("status", "status", "show how runs stand")
     command.add_argument(
@@ -148,6 +168,14 @@ def exit_code(action: Callable[[], Any]) -> int:
     except BrokenPipeError:
         # A reader such as `head` has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not full_disk(str(error)):
+            raise
+        print(
+            f"robowb: The disk is full: {error}. Free some space, and run this again.",
+            file=sys.stderr,
+        )
+        return RunFailed.exit_code
     return 0
 
 
@@ -163,4 +191,7 @@ def main() -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Until a command sets handlers of its own, it has nothing to save.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)
     return exit_code(act)

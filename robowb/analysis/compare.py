@@ -17,8 +17,9 @@ from .curves import CURVE_KINDS, finish_axis, series, worth_plotting
 from .display import COLOURS, Plot, cell_text, legend, panels
 from .intervals import mean_interval
 from ..base.files import digest, to_json
-from ..runs.contract import normal_source
+from ..runs.contract import normal_value
 from ..runs.folder import RunFolder
+from ..runs.launches import change_text
 from ..runs.metrics import headline_first
 
 # %% ../../nbs/analysis/compare.ipynb #e39d00dd
@@ -27,18 +28,19 @@ type Groups = Mapping[str, Sequence[RunFolder]]
 
 def _settings(run: RunFolder) -> dict[str, Any]:
     """The contract, with the data and the code each folded into one short value."""
-    manifest, found = run.manifest, {}
+    manifest, found = run.manifest, dict[str, Any]()
     folded: dict[str, dict[str, Any]] = {"data": {}, "code": {}}
     for name, value in {**manifest["contract"], "steps": manifest["options"]["steps"]}.items():
-        kind, _, rest = name.partition(".")
+        (kind, _, rest), value = name.partition("."), normal_value(name, value)
         if kind == "data" and isinstance(value, str) and not rest.endswith("digest"):
             found[rest] = value
         elif kind in ("data", "code", "compiled"):
-            folded["data" if kind == "data" else "code"][name] = (
-                normal_source(value) if kind == "code" else value
-            )
+            folded["data" if kind == "data" else "code"][name] = value
         else:
             found[rest if rest and rest not in manifest["options"] else name] = value
+    # A run whose rate was changed on the way is not a run at its last rate.
+    found["changed"] = "; ".join(map(change_text, manifest["changes"])) or None
+    found.pop("threads", None)
     return found | {name: digest(parts)[:6] for name, parts in folded.items()}
 
 

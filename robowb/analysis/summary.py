@@ -15,6 +15,7 @@ from .curves import plot_curves
 from .display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
 from ..runs.folder import RunFolder
+from ..runs.launches import change_text
 from ..runs.metrics import ROW_KEYS, headline_first
 
 # %% ../../nbs/analysis/summary.ipynb #932c79a8
@@ -75,8 +76,9 @@ def provenance(run: RunFolder) -> dict[str, Any]:
     manifest = run.manifest
     git, launches = manifest["git"], [row for row in run.rows("event") if row["event"] == "start"]
     commit = git["commit"] and git["commit"] + (
-        ", with uncommitted changes" if git["dirty"] else ""
+        f", with the changes in {git['diff']}" if git["dirty"] else ""
     )
+    parent = manifest.get("branched_from")
     return {
         "notebook": manifest["notebook"],
         "started": manifest["created"],
@@ -89,6 +91,8 @@ def provenance(run: RunFolder) -> dict[str, Any]:
             f"from step {row['step']} on {row['nproc']} × {row['device']} ({row['launcher']})"
             for row in launches
         ),
+        "branched from": parent and f"{parent['path']} at step {parent['step']}",
+        "changes": "; ".join(map(change_text, manifest["changes"])) or None,
         "trained parameters": manifest.get("model", {}).get("trained_parameters"),
     }
 

@@ -6,6 +6,7 @@
 __all__ = ['read_weights', 'weight_history', 'plot_weights']
 
 # %% ../../nbs/analysis/weights.ipynb #e9eb2d7c
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from numpy.typing import NDArray
 
 from .curves import finish_axis
 from .display import COLOURS, Plot, legend, panels
-from ..runs.checkpoints import find_checkpoint
+from ..base.progress import note
+from ..runs.checkpoints import checkpoint_folder, damage
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/analysis/weights.ipynb #b16847d8
@@ -42,9 +44,17 @@ def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
     """Each tensor's rms in up to `most` checkpoints, and that of its change since the first."""
     steps, rows = run.checkpoints, []
     first: dict[str, NDArray[np.floating]] = {}
+    frozen = {}
+    # Damage to this file shows below, as damage to each checkpoint.
+    with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
+        frozen = dict(read_weights(run.path / "frozen.safetensors"))
     for index in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round()):
-        step, folder = find_checkpoint(run.path, steps[int(index)])
-        for name, values in read_weights(folder / "model.safetensors"):
+        if fault := damage(folder := checkpoint_folder(run.path, step := steps[int(index)])):
+            note(f"Warning: the checkpoint at step {step} is left out, because {fault}.")
+            continue
+        for name, values in sorted(
+            (frozen | dict(read_weights(folder / "model.safetensors"))).items()
+        ):
             change = _rms(values - first.setdefault(name, values))
             rows.append(
                 (step, name, " × ".join(map(str, values.shape)), values.size, _rms(values), change)
@@ -58,7 +68,10 @@ def plot_weights(history: pd.DataFrame) -> Plot:
     figure, axes = panels(2, size=(4.9, 2.8))
     lines = {}
     for axis, column, title in zip(
-        axes, ["rms", "change"], ["rms", "rms of the change since the start"], strict=True
+        axes,
+        ["rms", "change"],
+        ["rms", f"rms of the change since step {history['step'].min()}"],
+        strict=True,
     ):
         for name, colour in zip(sorted(largest), COLOURS, strict=False):
             rows = history[history["tensor"] == name]

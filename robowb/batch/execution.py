@@ -14,8 +14,8 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import nbformat
@@ -23,10 +23,13 @@ import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+from ..base.disk import full_disk
 from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.extras import install_advice
 from ..base.files import write_json
-from ..base.job import JOB_VARIABLE, Inbox
+from ..base.job import JOB_VARIABLE, Inbox, ask_to_stop, stop_asked
+from ..base.locks import private_folder
+from ..base.processes import kill_family
 from .notebooks import Notebook
 
 # %% ../../nbs/batch/execution.ipynb #46174e99
@@ -39,6 +42,7 @@ def _explain(error: Exception, name: str) -> Explained:
     if not isinstance(error, papermill.PapermillExecutionError):
         died = type(error).__name__ == "DeadKernelError"
         cause = "its kernel died, as when the system runs out of memory" if died else repr(error)
+        cause = f"the disk of {tempfile.gettempdir()} is full" if full_disk(str(error)) else cause
         return RunFailed(f"{name} could not be run to its end: {cause}.")
     for kind in (BadInput, Stopped, RunFailed):
         if error.ename == kind.__name__:
@@ -47,6 +51,10 @@ def _explain(error: Exception, name: str) -> Explained:
         return _interrupted(name)
     if error.ename == "ModuleNotFoundError" and (advice := install_advice(error.evalue)):
         return BadInput(advice)
+    if full_disk(error.evalue):
+        return RunFailed(
+            f"{name} could not write a file: {error.evalue}. Free some space, and run it again."
+        )
     parts = [re.sub(r"\x1b\[[0-9;]*m", "", part) for part in error.traceback]
     # The engine's frames lie between every cell and its method, and matter only if one is the last.
     passing = [part for part in parts[:-2] if re.match(r"File .*robowb/(api\.py|engine/)", part)]
@@ -57,14 +65,20 @@ def _explain(error: Exception, name: str) -> Explained:
 class Execution:
     """One execution of a notebook, which starts at once. Close it when its output has been used."""
 
-    def __init__(self, notebook: Notebook, parameters: Mapping[str, Any]) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="robowb-job-")
+    def __init__(self, notebook: Notebook, parameters: Mapping[str, Any], **more: Any) -> None:
+        self._scratch = contextlib.ExitStack()
         self._folder, self._notebook, self._parameters = (
-            Path(self._scratch.name),
+            self._scratch.enter_context(private_folder("job")),
             notebook,
             parameters,
         )
-        write_json(self._folder / "job.json", {"notebook": notebook.name, "parameters": parameters})
+        job = {
+            "notebook": notebook.name,
+            "file": notebook.path,
+            "parameters": parameters,
+            "began": time.time(),
+        }
+        write_json(self._folder / "job.json", {**job, "out": None, **more})
         self.inbox, self.output = Inbox(self._folder), self._folder / "output.ipynb"
         self.error: Explained | None = None
         self._manager: Any = None
@@ -127,8 +141,12 @@ class Execution:
                 on_cell_executed=self._after_cell,
             )
         except Exception as error:
+            # A scheduler's signal also reaches the kernel, which outside `fit` dies of it.
+            cut_short = self._stopping and not isinstance(error, papermill.PapermillExecutionError)
             self.error = (
-                error if isinstance(error, Stopped) else _explain(error, self._notebook.name)
+                _interrupted(self._notebook.name)
+                if cut_short
+                else _explain(error, self._notebook.name)
             )
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -136,21 +154,31 @@ class Execution:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def _signal_kernel(self, number: int) -> None:
+    def _kernel(self) -> int | None:
         process = getattr(getattr(self._manager, "provisioner", None), "process", None)
-        if process is not None and process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, number)
+        return process.pid if process is not None and process.poll() is None else None
 
-    def stop(self) -> None:
-        """Interrupt the kernel once, which makes a run save and leave, and start no more cells."""
+    @property
+    def stop_reason(self) -> str | None:
+        """Why it has been asked to stop, by `stop` or by another command."""
+        return stop_asked(self._folder)
+
+    def stop(self, reason: str) -> None:
+        """Make a run save and leave, interrupt any other cell, and start no more."""
         first, self._stopping = not self._stopping, True
-        if first and self._in_cell:
-            self._signal_kernel(signal.SIGINT)
+        ask_to_stop(self._folder, reason)
+        if first and self._in_cell and (kernel := self._kernel()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(kernel, signal.SIGINT)
 
-    def close(self) -> None:
-        """End the kernel if it is still there, and remove the private folder."""
+    def kill(self) -> None:
+        """End the kernel and all that it has started, if they are still there."""
         self._stopping = True
         while not self.wait(0.1):
-            self._signal_kernel(signal.SIGKILL)
-        self._scratch.cleanup()
+            if kernel := self._kernel():
+                kill_family(kernel)
+
+    def close(self) -> None:
+        """End the kernel, and remove the private folder."""
+        self.kill()
+        self._scratch.close()

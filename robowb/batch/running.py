@@ -6,7 +6,6 @@
 __all__ = ['Job', 'run_jobs']
 
 # %% ../../nbs/batch/running.ipynb #6b885f17
-import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +15,13 @@ from typing import Any
 from ..base.errors import BadInput, Explained, Stopped
 from ..base.files import write_atomic
 from ..base.processes import cores
-from ..base.progress import Progress, note
+from ..base.progress import Progress, note, shown
 from ..base.settings import settings
-from ..base.stopping import stop_on_signals
+from ..base.stopping import StopRequest, stop_on_signals
 from .execution import Execution
 from .notebooks import Notebook
+from ..runs.folder import record_end
+from ..runs.lock import is_held
 
 # %% ../../nbs/batch/running.ipynb #f17b4b0e
 @dataclass
@@ -30,12 +31,19 @@ class Job:
     notebook: Notebook
     parameters: Mapping[str, Any]
     label: str = ""
+    # Leads one of the notebook's calls of `fit` to a run that is being resumed.
+    resume: Mapping[str, Any] | None = None
+    # The run that `robowb stop` may name before it exists, and whether the notebook is kept.
+    out: Path | None = None
+    filed: bool = True
     runs: list[Path] = field(default_factory=list)
     output: Path | None = None
     error: Explained | None = None
 
     def __post_init__(self) -> None:
         self.parameters = self.notebook.check(self.parameters)
+        if not self.out and isinstance(out := self.parameters.get("out"), str):
+            self.out = Path(out).expanduser()
 
     @property
     def cores(self) -> int:
@@ -47,7 +55,13 @@ class _Active:
     """A job whose kernel is running. It shows here what the kernel says."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.execution = job, Execution(job.notebook, job.parameters)
+        self.job, self.execution = (
+            job,
+            Execution(
+                job.notebook, job.parameters, resume=job.resume, out=job.out and job.out.resolve()
+            ),
+        )
+        self._stop = StopRequest()
         self._prefix = f"{job.label}: " if job.label else ""
         self._progress: Progress | None = None
 
@@ -71,6 +85,29 @@ class _Active:
                 case {"kind": "progress_ended"}:
                     self._end_progress()
 
+    def follow(self, reason: str | None) -> None:
+        """Pass on a stop, whoever asked for it. A kernel that then takes too long is killed."""
+        self._stop.ask(self.execution.stop_reason or reason)
+        if self._stop.reason:
+            self.execution.stop(self._stop.reason)
+            # A kernel that has launched ranks keeps the same time, and gets to speak first.
+            if self._stop.older_than((grace := settings().grace_seconds) + 5):
+                note(
+                    f"{self._prefix}Saving took more than grace_seconds, {grace:g}. The last "
+                    "checkpoint stands."
+                )
+                self.execution.kill()
+
+    def close(self) -> None:
+        """End the kernel if it is still there. Runs that it was training are then stopped."""
+        was_running = not self.execution.wait(0)
+        self.execution.kill()
+        self.relay()
+        for run in self.job.runs if was_running or self._stop.reason else ():
+            if not is_held(run):
+                record_end(run, "stopped", self._stop.reason or "interrupt")
+        self.execution.close()
+
     def finish(self) -> None:
         """File the executed notebook: with its runs, or by itself if it made none."""
         job, output = self.job, self.execution.output
@@ -80,9 +117,15 @@ class _Active:
         if not places and not isinstance(job.error, BadInput | Stopped):
             name = f"{job.notebook.path.stem}-{job.label}".rstrip("-")
             places = [settings().runs_dir / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"]
-        for place in places if output.exists() else ():
-            write_atomic(place, output.read_bytes())
-            job.output = place
+        for place in places if job.filed and output.exists() else ():
+            try:
+                write_atomic(place, output.read_bytes())
+                job.output = place
+            except OSError as error:
+                note(
+                    f"The executed notebook could not be written to {shown(place)}: "
+                    f"{error.strerror}."
+                )
         if job.label:
             note(f"{job.label}: {job.error}" if job.error else f"{job.label}: finished")
 
@@ -92,24 +135,28 @@ def run_jobs(jobs: Sequence[Job], budget: int | None = None) -> None:
     waiting, active, budget, told = list(jobs), list[_Active](), budget or cores(), False
     # Ranks wait for each other at every step, so they never share a core with another job.
     unshared = min(budget, cores())
-    with stop_on_signals() as stop, contextlib.ExitStack() as cleanup:
-        while active or (waiting and not stop.reason):
-            used = sum(one.job.cores for one in active)
-            room = budget if waiting and waiting[0].cores == 1 else unshared
-            if waiting and not stop.reason and (not active or used + waiting[0].cores <= room):
-                active.append(_Active(waiting.pop(0)))
-                cleanup.callback(active[-1].execution.close)
-                continue
-            if stop.reason and not told:
-                told = True
-                note(f"Stopping ({stop.reason}): saving first. Ctrl-C leaves at once.")
-            for one in list(active):
-                if stop.reason:
-                    one.execution.stop()
-                ended = one.execution.wait(0.1)
-                one.relay()
-                if ended:
-                    one.finish()
-                    active.remove(one)
+    with stop_on_signals() as stop:
+        try:
+            while active or (waiting and not stop.reason):
+                used = sum(one.job.cores for one in active)
+                room = budget if waiting and waiting[0].cores == 1 else unshared
+                if waiting and not stop.reason and (not active or used + waiting[0].cores <= room):
+                    active.append(_Active(waiting.pop(0)))
+                    continue
+                if stop.reason and not told:
+                    told = True
+                    again = "Another Ctrl-C" if stop.reason == "interrupt" else "Ctrl-C twice"
+                    note(f"Stopping ({stop.reason}): saving first. {again} leaves at once.")
+                for one in list(active):
+                    one.follow(stop.reason)
+                    ended = one.execution.wait(0.1)
+                    one.relay()
+                    if ended:
+                        one.finish()
+                        active.remove(one)
+                        one.close()
+        finally:
+            for one in active:
+                one.close()
     for job in waiting:
         job.error = Stopped("It was not started.")

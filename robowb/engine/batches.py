@@ -6,7 +6,9 @@
 __all__ = ['as_array', 'Samples', 'Batch', 'Batches']
 
 # %% ../../nbs/engine/batches.ipynb #64c46015
+import os
 import signal
+import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ..base.errors import BadInput
-from ..base.files import digest
+from ..base.stopping import STOP_SIGNALS
 from .seeding import seed_all
 
 # %% ../../nbs/engine/batches.ipynb #c871505c
@@ -48,23 +50,23 @@ class Samples:
 
     def __init__(self, data: Any, hook: str = "train_data") -> None:
         self.data = data.tensors if type(data) is TensorDataset else data
-        self._columns: list[Any] = []
+        self.columns: list[Any] = []
         if _is_array(data):
-            self._columns = [data]
+            self.columns = [data]
         elif isinstance(data, Mapping):
-            self._columns = list(data.values())
+            self.columns = list(data.values())
         elif isinstance(self.data, tuple):
-            self._columns = list(self.data)
+            self.columns = list(self.data)
         indexed = hasattr(data, "__len__") and (
             hasattr(data, "__getitem__") or hasattr(data, "take")
         )
-        columns_fit = all(isinstance(c, list) or getattr(c, "ndim", 0) for c in self._columns)
+        columns_fit = all(isinstance(c, list) or getattr(c, "ndim", 0) for c in self.columns)
         if not indexed or not columns_fit or isinstance(data, str) or hasattr(data, "iloc"):
             raise BadInput(
                 f"{hook}() returned {type(data).__name__}, which robowb cannot take samples from. "
                 "Return a tuple or dict of arrays, or a dataset with __len__ and __getitem__."
             )
-        sizes = [len(column) for column in self._columns] or [len(data)]
+        sizes = [len(column) for column in self.columns] or [len(data)]
         if len(set(sizes)) > 1:
             raise BadInput(f"{hook}() returned arrays of {sizes} rows. Give each sample one row.")
         self.size = sizes[0]
@@ -73,7 +75,7 @@ class Samples:
 
     def take(self, indices: NDArray[np.int64]) -> Any:
         """The samples at `indices`, stacked."""
-        picked = [_pick(column, indices) for column in self._columns]
+        picked = [_pick(column, indices) for column in self.columns]
         if isinstance(self.data, Mapping):
             return dict(zip(self.data, picked, strict=True))
         if picked:
@@ -82,19 +84,13 @@ class Samples:
             return self.data.take(indices)
         return default_collate([self.data[int(index)] for index in indices])
 
-    def digest(self) -> str | None:
-        """A digest of arrays. A dataset has one only if it offers a `digest()` of its own."""
-        if self._columns:
-            return digest(*(as_array(c) if _is_array(c) else repr(c) for c in self._columns))
-        return str(self.data.digest()) if hasattr(self.data, "digest") else None
-
 # %% ../../nbs/engine/batches.ipynb #eb69243c
 @dataclass
 class Batch:
     """One rank's part of a global batch of `size` samples."""
 
     size: int
-    sizes: dict[int, int]
+    indices: dict[int, NDArray[np.int64]]
     shards: dict[int, Any]
 
     def to(self, device: torch.device) -> "Batch":
@@ -102,7 +98,19 @@ class Batch:
         if device.type == "cpu":
             return self
         moved = pytree.tree_map_only(Tensor, lambda t: t.to(device, non_blocking=True), self.shards)
-        return Batch(self.size, self.sizes, moved)
+        return Batch(self.size, self.indices, moved)
+
+
+def _obey_only(parent: int) -> None:
+    """End a loader worker when its parent says so or is gone, and for no other stop signal.
+
+    A scheduler signals every process of a job, and the step that is being finished needs its batch.
+    """
+    while os.getppid() == parent:
+        sent = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+        if sent and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, parent):
+            break
+    os._exit(0)
 
 
 @dataclass
@@ -124,7 +132,7 @@ class Batches(Dataset[Batch]):
         for shard in self.own:
             if len(parts[shard]):
                 seed_all(*self.key, "load", number, shard)
-                batch.sizes[shard] = len(parts[shard])
+                batch.indices[shard] = parts[shard]
                 batch.shards[shard] = self.samples.take(parts[shard])
         return batch
 
@@ -133,13 +141,27 @@ class Batches(Dataset[Batch]):
         if not workers:
             yield from (self[number] for number in numbers)
             return
-        yield from DataLoader(
+        parent = os.getpid()
+        loader = DataLoader(
             self,
             batch_size=None,
             sampler=numbers,
             num_workers=workers,
             collate_fn=lambda batch: batch,
-            worker_init_fn=lambda _: signal.signal(signal.SIGINT, signal.SIG_IGN),  # type: ignore[arg-type]
+            worker_init_fn=lambda _: threading.Thread(
+                target=_obey_only, args=(parent,), daemon=True
+            ).start(),
             # Forked workers share the arrays, and know the classes that cells have defined.
             multiprocessing_context="fork",
         )
+        # The workers inherit the block, so no signal reaches them before they are ready for it.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            started = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        try:
+            yield from started
+        finally:
+            # A kernel keeps its last error's frames, and with them the iterator and its workers.
+            started._shutdown_workers()  # type: ignore[attr-defined]

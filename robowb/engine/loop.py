@@ -12,12 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..base.errors import RunFailed
-from ..base.stopping import StopRequest
-from .contexts import Abandoned
+from ..base.stopping import Abandoned, StopRequest
 from .learner import Diverged, Learner
+from .pulse import Stage
 from .recorder import Recorder
 from .state import load_state
-from ..runs.checkpoints import find_checkpoint, saved_steps, step_name
+from .task import Task
+from .transfer import take_weights
+from ..runs.checkpoints import checkpoint_folder, step_name
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/loop.ipynb #796bd661
@@ -25,30 +27,57 @@ class Loop:
     """Trains a learner into a run folder. Only rank 0 has a recorder, and writes."""
 
     def __init__(
-        self, path: Path, learner: Learner, stop: StopRequest, on_status: Callable[[], None]
+        self, task: Task, learner: Learner, stop: StopRequest, on_status: Callable[[], None]
     ) -> None:
-        self.path, self.learner, self.stop, self.done, seconds = path, learner, stop, 0, {}
-        model, optimizer = learner.model, learner.optimizer
-        if saved_steps(path):
-            self.done, folder = find_checkpoint(path)
-            seconds = load_state(folder, model, optimizer)["seconds"]
-        rows = [row for row in RunFolder(path).rows() if row["step"] == self.done]
+        self.task, self.learner, self.stop, saved = task, learner, stop, {}
+        self.done = self._first = task.start or 0
+        self._step_seconds = 0.0
+        if task.start is not None:
+            folder, frozen = (
+                checkpoint_folder(task.path, task.start),
+                task.contract.get("frozen_weights"),
+            )
+            saved = load_state(folder, learner.model, learner.optimizer, frozen)
+        elif task.options.init_from:
+            take_weights(learner.model, Path(task.options.init_from))
+        kinds = {row["kind"] for row in RunFolder(task.path).rows() if row["step"] == self.done}
         # Whether the step that the run stands at has its validation and evaluation.
-        self._evaluated = any(row["kind"] in ("validation", "eval") for row in rows)
+        self._evaluated = not kinds.isdisjoint(["validation", "eval"])
+        if "train" in kinds:
+            saved.pop("window", None)
         # No rank may still be reading the folder when rank 0 begins to write it.
         learner.ranks.gather(None)
-        first = learner.ranks.rank == 0
-        self.recorder = Recorder(path, learner, seconds, on_status) if first else None
+        learner.ranks.pulse.reach(Stage.TRAINING)
+        self.recorder = (
+            Recorder(task, learner, saved, on_status) if learner.ranks.rank == 0 else None
+        )
 
     def _due(self, interval: int | None) -> bool:
         return bool(interval and self.done % interval == 0)
 
+    def _save_is_due(self, recorder: Recorder) -> bool:
+        """By `save_every`, or because one more step and a save would overrun `save_minutes`."""
+        saver, options = recorder.saver, self.learner.options
+        unsaved = time.monotonic() - saver.begun_at + self._step_seconds + saver.longest_seconds
+        return self._due(options.save_every) or (
+            0 < 60 * options.save_minutes < unsaved and not saver.busy
+        )
+
+    def _out_of_time(self) -> str | None:
+        """Whether to stop now for `max_minutes`. A launch first does a step, so that it gets on."""
+        if not (self.recorder and self.task.deadline and self.done > self._first):
+            return None
+        leaving = min(5.0, 6 * (self.learner.options.max_minutes or 0))
+        needed = 2 * (self._step_seconds + self.recorder.saver.longest_seconds) + leaving
+        return "max_minutes" if time.time() + needed > self.task.deadline else None
+
     def _evaluate(self, final: bool) -> tuple[dict[str, float], dict[str, float]]:
-        recorder, media = self.recorder, self.path / "media" / step_name(self.done)
+        recorder, media = self.recorder, self.task.path / "media" / step_name(self.done)
         if recorder:
             recorder.status(self.done, "evaluating")
-        validation = self.learner.validate(self.done, self.stop)
-        evaluation = self.learner.evaluate(self.done, final, media, self.stop)
+        with recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext():
+            validation = self.learner.validate(self.done, self.stop)
+            evaluation = self.learner.evaluate(self.done, final, media, self.stop)
         if recorder:
             recorder.evaluated(self.done, validation, evaluation, again=self._evaluated)
         self._evaluated = True
@@ -62,15 +91,18 @@ class Loop:
                     self._evaluate(final=False)
 
                 began, step = time.perf_counter(), learner.step_at(self.done)
-                outcome = learner.update(step, next(batches), self.stop)
+                # A launch's first step also starts loaders and chooses kernels.
+                with learner.ranks.pulse.brisk(self.done > self._first):
+                    outcome = learner.update(step, next(batches), self.stop)
+                self._step_seconds = time.perf_counter() - began
                 self.done += 1
                 self._evaluated = False
 
                 if recorder:
-                    recorder.updated(step, outcome.tally, time.perf_counter() - began)
-                    if self._due(options.log_every):
+                    recorder.updated(step, outcome.tally, self._step_seconds)
+                    if self._due(options.log_every) or self.done == options.steps:
                         recorder.log(self.done)
-                    if self._due(options.save_every):
+                    if self._save_is_due(recorder) or outcome.stop:
                         recorder.save(self.done)
                 if outcome.stop:
                     raise Abandoned(outcome.stop)
@@ -86,29 +118,41 @@ class Loop:
             if self.learner.method.divergence_is_result:
                 return how
             raise RunFailed(
-                f"The run {how}. Try a lower lr, a warmup or clip, and check the data for NaN."
+                f"The run {how}. Check the data, or try a lower lr, a warmup or clip."
             ) from None
         return None
 
-    def run(self) -> None:
-        """Go on until the run is finished or stopped, and record which."""
+    def _run(self) -> None:
         recorder = self.recorder
         if recorder:
             recorder.begin(self.done)
-            recorder.save(self.done)
         try:
-            diverged = self._train_or_diverge()
-            if recorder:
-                recorder.save(self.done)
-            validation, evaluation = self._evaluate(final=True)
+            with self.stop.watching(self._out_of_time):
+                diverged = self._train_or_diverge()
+                if recorder:
+                    recorder.log(self.done)
+                    recorder.save(self.done)
+                validation, evaluation = self._evaluate(final=True)
         except Abandoned as stop:
             if recorder:
                 recorder.save(self.done)
                 recorder.end(self.done, "stopped", str(stop))
             return
-        except Exception:
-            if recorder:
-                recorder.status(self.done, "failed")
-            raise
         if recorder:
             recorder.finish(self.done, validation, evaluation, diverged)
+
+    def run(self) -> None:
+        """Go on until the run is finished or stopped, and record which."""
+        recorder = self.recorder
+        try:
+            self._run()
+        except Exception:
+            if recorder:
+                # A checkpoint that is on its way is from before the fault, and worth having.
+                recorder.saver.wait()
+                with contextlib.suppress(OSError, RunFailed):
+                    recorder.status(self.done, "failed")
+            raise
+        finally:
+            if recorder:
+                recorder.saver.abandon()

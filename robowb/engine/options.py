@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_type_hints
 
 from ..base.errors import BadInput, check_names
-from ..base.values import at_least, convert
+from ..base.settings import WandbMode
+from ..base.values import at_least, convert, listed_names
 
 # %% ../../nbs/engine/options.ipynb #cb464a0c
 @dataclass(frozen=True)
@@ -40,7 +41,14 @@ class Options:
     log_every: int | None = None
     eval_every: int | None = None
     save_every: int | None = None
+    save_minutes: float = 30.0
+    max_minutes: float | None = None
+    keep_last: int | None = None
+    gpu_memory_fraction: float | None = None
+    wandb_mode: WandbMode | None = None
     require_clean_git: bool = False
+    init_from: str | None = None
+    allow_change: list[str] | None = None
     restart: bool = False
     out: str | None = None
 
@@ -50,6 +58,8 @@ class Options:
         names += ["precision", "deterministic"]
         # Under a constant rate, more steps only continue the run. A decay is stretched by them.
         names += [] if self.schedule == "constant" else ["steps"]
+        # The number of threads changes the order of float sums.
+        names += ["threads"] if self.deterministic else []
         return {name: getattr(self, name) for name in names}
 
 
@@ -63,13 +73,23 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise BadInput(f"device is {gpu[0]!r}. To choose a GPU, write devices=[{gpu[1]}].")
     read = {k: convert(k, v, OPTION_TYPES[k]) for k, v in given.items() if v is not None}
     read = {name: value for name, value in read.items() if value is not None}
-    positive = ["steps", "batch_size", "shards", "nproc", "threads", "log_every"]
+    positive = ["steps", "batch_size", "shards", "nproc", "threads", "log_every", "keep_last"]
     at_least(1, **{name: read.get(name) for name in positive})
-    natural = ["lr", "seed", "warmup", "workers", "eval_every", "save_every"]
+    natural = ["lr", "seed", "warmup", "workers", "eval_every", "save_every", "save_minutes"]
     at_least(0, **{name: read.get(name) for name in natural})
     if read.get("clip", 1) <= 0:
         raise BadInput(f"clip is {read['clip']}. Give a norm above 0, or None for no clipping.")
-    return read
+    if read.get("max_minutes", 1) <= 0:
+        raise BadInput(
+            f"max_minutes is {read['max_minutes']}. Give a time above 0, or None for no limit."
+        )
+    if not 0 < (share := read.get("gpu_memory_fraction", 1)) <= 1:
+        raise BadInput(
+            f"gpu_memory_fraction is {share}. Give a share above 0 and up to 1, such as 0.5."
+        )
+    return read | (
+        {"allow_change": listed_names(read["allow_change"])} if "allow_change" in read else {}
+    )
 
 
 def make_options(chosen: Mapping[str, Any]) -> Options:

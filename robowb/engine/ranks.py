@@ -8,11 +8,13 @@ __all__ = ['Ranks']
 # %% ../../nbs/engine/ranks.ipynb #12da4a44
 import pickle
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .pulse import Pulse
 
 # %% ../../nbs/engine/ranks.ipynb #b25bbba6
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    pulse: Pulse = field(default_factory=Pulse)
 
     def own(self, shards: int) -> range:
         """This rank's shards. They are neighbours, so that they form one branch of a tree."""
@@ -30,6 +33,7 @@ class Ranks:
 
     def gather[Item](self, item: Item) -> list[Item]:
         """Every rank's item, in the order of the ranks."""
+        self.pulse.meet()
         if self.size == 1:
             return [item]
         # torch's `all_gather_object` always takes two rounds, the first for the lengths. Here the
@@ -55,6 +59,7 @@ class Ranks:
             by_type.setdefault(tensor.dtype, []).append(tensor)
         for group in by_type.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            self.pulse.meet()
             dist.broadcast(flat, src=0)
             for tensor, values in zip(group, flat.split([t.numel() for t in group]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
@@ -65,6 +70,7 @@ class Ranks:
         As a tree, rank 0 adds with rank 1 and rank 2 with rank 3, then the pairs add, and so on.
         Since a + b and b + a have the same bits, both partners get the same sum.
         """
+        self.pulse.meet()
         if self.size > 1 and not as_tree:
             dist.all_reduce(values)
             return

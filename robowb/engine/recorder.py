@@ -6,22 +6,29 @@
 __all__ = ['Recorder']
 
 # %% ../../nbs/engine/recorder.ipynb #c130c37f
+import contextlib
+import math
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from ..base.errors import RunFailed
 from ..base.files import sync, write_json
+from ..base.processes import repeating
+from ..base.progress import shown
+from ..base.stopping import StopRequest
 from .buffers import looking_at
 from .contexts import Step
 from .learner import Learner, result_metrics
-from .state import save_state
+from .saver import Saver
+from .state import Snapshot
+from .task import Task
 from .terms import Tally
-from ..runs.checkpoints import new_checkpoint, saved_steps
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
-from ..runs.metrics import append_row, keep_rows
+from ..runs.launches import record_device
+from ..runs.metrics import append_rows, keep_rows
 
 # %% ../../nbs/engine/recorder.ipynb #283a1d5f
 class Recorder:
@@ -30,82 +37,125 @@ class Recorder:
     SECONDS_BETWEEN_STATUSES = 0.5
 
     def __init__(
-        self,
-        path: Path,
-        learner: Learner,
-        seconds: Mapping[str, float],
-        on_status: Callable[[], None],
+        self, task: Task, learner: Learner, saved: Mapping[str, Any], on_status: Callable[[], None]
     ) -> None:
-        self.path, self.learner, self._on_status = path, learner, on_status
+        self.path, self.learner, self._on_status = task.path, learner, on_status
+        self.saver, seconds, window = Saver(task), saved.get("seconds", {}), saved.get("window", {})
+        parameters = RunFolder(self.path).manifest["parameters"]
+        self._about = {
+            "parameters": parameters,
+            "frozen_weights": task.contract.get("frozen_weights"),
+        }
         self._training_seconds = seconds.get("training", 0.0)
         self._began = time.monotonic() - seconds.get("total", 0.0)
-        self._window: list[Tally] = []
-        self._window_seconds = self._status_at = 0.0
-        self._latest: dict[str, float] = {}
+        # JSON has `null` for a number that is not finite.
+        parts = window.get("parts", [])
+        self._window = Tally({k: (math.nan if v is None else v, n, w) for k, (v, n, w) in parts})
+        self._window_steps, self._window_seconds = (
+            window.get("steps", 0),
+            window.get("seconds", 0.0),
+        )
+        self._latest: dict[str, float] = window.get("latest", {})
+        self._status_at = 0.0
         self._loss: float | None = None
 
     def _seconds(self) -> dict[str, float]:
         return {"training": self._training_seconds, "total": time.monotonic() - self._began}
 
-    def row(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
-        """Add a row to the metrics, and a plain line to rank 0's log."""
-        append_row(self.path / "metrics.jsonl", kind, step, values)
-        words = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+    def rows(self, step: int, *rows: tuple[str, Mapping[str, Any]]) -> None:
+        """Add rows to the metrics, and plain lines to rank 0's log."""
+        append_rows(self.path / "metrics.jsonl", step, rows)
         with (self.path / "logs/rank_0.log").open("a", encoding="utf-8") as log:
-            log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
+            for kind, values in rows:
+                words = (
+                    f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}"
+                    for k, v in values.items()
+                )
+                log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
 
     def begin(self, step: int) -> None:
-        """Forget the rows after the checkpoint that the run goes on from, and record the start."""
+        """Record the start, and save a new run's untrained weights."""
         learner, device = self.learner, self.learner.ranks.device
-        keep_rows(self.path / "metrics.jsonl", lambda row: row["step"] <= step)
-        manifest = RunFolder(self.path).manifest
-        sizes = [(p.numel(), p.requires_grad) for p in learner.model.parameters()]
-        manifest["model"] = {
-            "parameters": sum(size for size, _ in sizes),
-            "trained_parameters": sum(size for size, trained in sizes if trained),
-        }
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-        manifest["hardware"]["gpu"] = gpu
-        write_json(self.path / "manifest.json", manifest)
+        record_device(self.path, gpu, torch.backends.cpu.get_cpu_capability())
         started = {"event": "start", "nproc": learner.ranks.size, "device": gpu or "cpu"}
-        self.row("event", step, started | {"launcher": learner.options.launcher})
+        self.rows(step, ("event", started | {"launcher": learner.options.launcher}))
         self.status(step, "training")
+        self.save(step)
 
     def status(self, step: int, phase: str) -> None:
         """Say what the run is doing now."""
-        steps = self.learner.options.steps
-        write_status(self.path, "running", step, steps, phase=phase, loss=self._loss)
+        if not (self.path / "manifest.json").exists():
+            raise RunFailed(
+                f"{shown(self.path)} was moved or deleted while it trained. "
+                "If it was moved, continue it there with `robowb resume`."
+            )
+        write_status(
+            self.path, "running", step, self.learner.options.steps, phase=phase, loss=self._loss
+        )
         self._on_status()
         self._status_at = time.monotonic()
 
     def updated(self, step: Step, tally: Tally, seconds: float) -> None:
         """Count one finished update."""
-        self._window.append(tally)
+        self.saver.check()
+        self._window = Tally.of([self._window, tally])
+        self._window_steps += 1
         self._window_seconds += seconds
         self._training_seconds += seconds
         self._latest = {name: step.values[name] for name in ("lr", "grad_norm")}
-        for event in step.events:
-            self.row("event", step.number + 1, event)
+        if step.events:
+            self.rows(step.number + 1, *(("event", event) for event in step.events))
         if time.monotonic() - self._status_at > self.SECONDS_BETWEEN_STATUSES:
             self.status(step.number + 1, "training")
 
     def log(self, step: int) -> None:
         """Write the `train` row for the updates since the last one."""
-        if self._window:
-            means = Tally.of(self._window).means()
-            speed = {"steps_per_second": len(self._window) / self._window_seconds}
-            self.row("train", step, means | self._latest | speed | self.learner.diagnostics(step))
-            self._window, self._window_seconds, self._loss = [], 0.0, means["loss"]
+        if self._window_steps:
+            means, speed = (
+                self._window.means(),
+                {"steps_per_second": self._window_steps / self._window_seconds},
+            )
+            self.rows(
+                step, ("train", means | self._latest | speed | self.learner.diagnostics(step))
+            )
+            self._window, self._window_steps, self._window_seconds, self._loss = (
+                Tally(),
+                0,
+                0.0,
+                means["loss"],
+            )
+
+    def _snapshot(self, step: int) -> Snapshot:
+        window = {"parts": list(self._window.parts.items()), "latest": self._latest}
+        window |= {"steps": self._window_steps, "seconds": self._window_seconds}
+        about = {**self._about, "step": step, "seconds": self._seconds(), "window": window}
+        return Snapshot.of(self.learner.model, self.learner.optimizer, about)
 
     def save(self, step: int) -> None:
-        """Write this step's checkpoint, after the rows that lead up to it."""
-        self.log(step)
-        if step not in saved_steps(self.path):
-            sync(self.path / "metrics.jsonl")
-            parameters = RunFolder(self.path).manifest["parameters"]
-            about = {"step": step, "seconds": self._seconds(), "parameters": parameters}
-            with new_checkpoint(self.path, step) as folder:
-                save_state(folder, self.learner.model, self.learner.optimizer, about)
+        """Begin to write this step's checkpoint."""
+        if step != self.saver.step:
+            self.saver.wait()
+            self.saver.check()
+            self.saver.save(self._snapshot(step))
+
+    @contextlib.contextmanager
+    def saving_on(self, stop: StopRequest, step: int) -> Iterator[None]:
+        """If a stop comes within this block, save the state from before it, without delay.
+
+        An evaluation may be deep in a simulator, or have swapped the weights for a while.
+        """
+        snapshot = None if step == self.saver.step else self._snapshot(step)
+
+        def look() -> None:
+            if snapshot and stop.reason:
+                self.saver.save(snapshot)
+
+        try:
+            with repeating(0.1, look):
+                yield
+        finally:
+            look()
 
     def evaluated(
         self,
@@ -119,9 +169,7 @@ class Recorder:
         if again:
             metrics = self.path / "metrics.jsonl"
             keep_rows(metrics, lambda row: row["step"] != step or row["kind"] not in kinds)
-        for kind, values in kinds.items():
-            if values:
-                self.row(kind, step, values)
+        self.rows(step, *((kind, values) for kind, values in kinds.items() if values))
 
     def finish(
         self,
@@ -147,7 +195,11 @@ class Recorder:
         self.end(step, "finished", diverged)
 
     def end(self, step: int, state: str, reason: str | None) -> None:
-        """Record how this launch ended."""
-        self.row("event", step, {"event": state, **({"reason": reason} if reason else {})})
+        """Record how this launch ended, once its last checkpoint is on the disk."""
+        if self.saver.busy:
+            self.status(step, "saving")
+        self.saver.wait()
+        self.saver.check()
+        self.rows(step, ("event", {"event": state, **({"reason": reason} if reason else {})}))
         sync(self.path / "metrics.jsonl")
         write_status(self.path, state, step, self.learner.options.steps, reason=reason)

@@ -18,20 +18,29 @@ from ..base.extras import explain_missing_extras
 from ..base.stopping import StopRequest
 from .capture import Capture
 from .devices import torch_settings
-from .learner import Learner, Prepared, new_model, result_metrics
+from .learner import Learner, new_model, result_metrics
 from .method import Method
 from .options import Options
+from .planning import options_for_machine
+from .prepared import Prepared
 from .ranks import Ranks
 from .seeding import borrowed_generators, seed_all
 from .state import load_state
 from .stored import restore_method
-from .training import options_for_machine
 from ..runs.checkpoints import find_checkpoint
 from ..runs.contract import differences
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/reopening.ipynb #72b200d5
-EVALUATION_OPTIONS = ("device", "devices", "threads", "workers", "batch_size", "precision")
+EVALUATION_OPTIONS = (
+    "device",
+    "devices",
+    "threads",
+    "workers",
+    "batch_size",
+    "precision",
+    "gpu_memory_fraction",
+)
 
 
 def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Module:
@@ -81,7 +90,7 @@ def evaluate_checkpoint(
                 f"The run was trained on data with another {' and '.join(facts)}, so its model "
                 "does not fit. Evaluate it on the data that it was trained with."
             )
-        learner = Learner(prepared, options, Ranks(device))
+        learner = Learner(prepared, options, Ranks(device), training=False)
         load_state(folder, learner.model)
         validation = learner.validate(step, StopRequest())
         evaluation = learner.evaluate(step, True, None, StopRequest())

@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,12 +114,12 @@ def _outside_names(table: symtable.SymbolTable, now: bool = True) -> Iterator[tu
         yield from _outside_names(child, now)
 
 
-def find_source(thing: Any) -> Source | None:
-    """The source of a class or function, or `None` if Python has not kept it."""
+def find_source(thing: Any, prune: Callable[[Any, str], str] | None = None) -> Source | None:
+    """The source of a class or function, or what `prune` leaves of it. `None` if it is lost."""
     text = next(filter(None, (_definition(thing, *place) for place in _places(thing))), None)
     if text is None:
         return None
-    functions = written_functions(thing)
+    text, functions = prune(thing, text) if prune else text, written_functions(thing)
     module = sys.modules.get(thing.__module__)
     visible = dict(functions[0].__globals__ if functions else getattr(module, "__dict__", {}))
     visible = {base.__name__: base for base in getattr(thing, "__bases__", ())} | visible

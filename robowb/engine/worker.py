@@ -6,76 +6,122 @@
 __all__ = ['COLLECTIVE_TIMEOUT', 'main']
 
 # %% ../../nbs/engine/worker.ipynb #a40f56f8
+import contextlib
 import datetime
+import faulthandler
 import os
 import pickle
+import select
+import signal
 import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
-
-from ..base.errors import BadInput, Explained
+from ..base.errors import BadInput
 from ..base.files import write_json
+from ..base.job import ask_to_stop
 from ..base.stopping import StopRequest, stop_on_signals
-from .devices import torch_settings
-from .learner import Learner, Prepared
-from .loop import Loop
-from .ranks import Ranks
-from .shipping import Parcel
+from .pulse import Pulse, Stage
+from .task import Task
+from ..runs.lock import hold_as_rank, stop_requested
+from ..runs.stopping import STOP_REASON
 
 # %% ../../nbs/engine/worker.ipynb #b09b88c2
-# Long, because the ranks wait here for the slowest one's share of an evaluation.
-COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)
+# The launcher judges who is hung, and knows that an evaluation may be long. torch must not.
+COLLECTIVE_TIMEOUT = datetime.timedelta(days=20)
 
 
-def _stop_when_closed(pipe: int, stop: StopRequest) -> None:
-    said = b""
-    while piece := os.read(pipe, 100):
-        said += piece
-    stop.reason = stop.reason or said.decode().partition("\n")[0] or "its launcher ended"
+def _launcher_is_gone(seconds: float = 0) -> bool:
+    return bool(select.select([0], [], [], seconds)[0])
 
 
-def _train(parcel: Parcel, exchange: Path, rank: int, stop: StopRequest) -> None:
-    path, method, options = parcel.open()
+def _keep_watch(task: Task, exchange: Path, pulse: Pulse, stop: StopRequest) -> None:
+    """Pass stop requests around, and see to it that this process ends."""
+    while True:
+        if orphaned := _launcher_is_gone(0.1):
+            stop.ask("its launcher ended")
+            time.sleep(0.1)
+        if stop_requested(task.path):
+            stop.ask(STOP_REASON)
+        if stop.reason:
+            ask_to_stop(exchange, stop.reason)
+            nothing_to_save = pulse.stage == Stage.STARTING
+            if nothing_to_save or (orphaned and stop.older_than(task.settings.grace_seconds)):
+                pulse.reach(Stage.LEFT_EARLY)
+                os.killpg(0, signal.SIGKILL) if orphaned else os._exit(0)
+
+
+def _train(
+    task: Task, method: Any, exchange: Path, rank: int, pulse: Pulse, stop: StopRequest
+) -> None:
+    import torch.distributed as dist
+
+    from robowb.engine.devices import torch_settings
+    from robowb.engine.learner import Learner
+    from robowb.engine.loop import Loop
+    from robowb.engine.prepared import Prepared
+    from robowb.engine.ranks import Ranks
+
+    options = task.options
     with torch_settings(options, rank) as device:
         prepared = Prepared(method)
+        prepared.check_same(task.contract, options.allow_change or [])
+        pulse.meet()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             init_method=f"file://{exchange}/group",
             rank=rank,
-            world_size=options.nproc,
+            world_size=options.nproc or 1,
             timeout=COLLECTIVE_TIMEOUT,
         )
-        ranks = Ranks(device, rank, options.nproc)
-        Loop(path, Learner(prepared, options, ranks), stop, lambda: None).run()
+        ranks = Ranks(device, rank, options.nproc or 1, pulse)
+        Loop(task, Learner(prepared, options, ranks), stop, lambda: None).run()
         # The first rank to exit would make torchrun end the others, perhaps in a save.
         ranks.gather(None)
+        pulse.reach(Stage.ENDED)
         dist.destroy_process_group()
 
 
-def main() -> None:
-    """Run one rank. The arguments are the launch's private folder and the run's folder."""
-    exchange, run, rank = Path(sys.argv[1]), Path(sys.argv[2]), int(os.environ["RANK"])
-    (exchange / f"pid_{rank}").write_text(str(os.getpid()))
-    log = os.open(run / f"logs/rank_{rank}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    for stream in (1, 2):
-        os.dup2(log, stream)
+def _run_rank(task: Task, exchange: Path, rank: int, pulse: Pulse, stop: StopRequest) -> None:
     parcel = pickle.loads((exchange / "parcel").read_bytes())
-    with stop_on_signals() as stop:
-        threading.Thread(target=_stop_when_closed, args=(0, stop), daemon=True).start()
-        try:
-            _train(parcel, exchange, rank, stop)
-        except BaseException as error:
-            record = {
-                "time": time.time(),
-                "rank": rank,
-                "bad_input": isinstance(error, BadInput),
-                "message": str(error) if isinstance(error, Explained) else None,
-                "traceback": parcel.explain(error),
-            }
-            print(record["traceback"], file=sys.stderr, flush=True)
+    try:
+        _train(task, parcel.open()(task.path), exchange, rank, pulse, stop)
+    except BaseException as error:
+        from robowb.engine.failures import explained
+
+        known = explained(error, task)
+        record = {"time": time.time(), "rank": rank, "traceback": parcel.explain(error)}
+        record |= {"bad_input": isinstance(known, BadInput), "message": known and str(known)}
+        with contextlib.suppress(OSError):
             write_json(exchange / f"error_{rank}.json", record)
-            # An orderly exit would wait for ranks that are waiting for this one.
-            os._exit(1)
+            pulse.reach(Stage.FAILED)
+            print(record["traceback"], file=sys.stderr, flush=True)
+        # An orderly exit would wait for ranks that are waiting for this one.
+        os._exit(1)
+
+
+def main() -> None:
+    """Run one rank. The argument is the launch's private folder."""
+    exchange, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    if _launcher_is_gone():
+        return
+    with stop_on_signals(second_leaves=False) as stop:
+        (pulse := Pulse(exchange / f"pulse_{rank}")).reach(Stage.STARTING)
+        task = pickle.loads((exchange / "task").read_bytes())
+        log = os.open(
+            task.path / f"logs/rank_{rank}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666
+        )
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        # A crash leaves its stack in the log, and so does a hung rank when the launcher asks.
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR2)
+        with hold_as_rank(task.path) if rank == 0 else contextlib.nullcontext():
+            # If the launcher died before this lock was taken, the run may have a new writer.
+            if not _launcher_is_gone():
+                threading.Thread(
+                    target=_keep_watch, args=(task, exchange, pulse, stop), daemon=True
+                ).start()
+                _run_rank(task, exchange, rank, pulse, stop)
