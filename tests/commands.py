@@ -1,12 +1,18 @@
 """Helpers for tests that drive real commands and notebooks."""
 
+import contextlib
+import os
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import nbformat
+import psutil
 from nbformat import v4
+
+import robowb
 
 ROOT = Path(__file__).resolve().parent.parent
 ROBOWB, PAPERMILL = (str(Path(sys.executable).with_name(n)) for n in ("robowb", "papermill"))
@@ -49,3 +55,48 @@ def files_of(folder):
 def weights_of(run):
     """The bytes of a run's latest weights."""
     return max(Path(run).glob("checkpoints/step_*/model.safetensors")).read_bytes()
+
+
+def curves_of(run):
+    """A run's rows without their timing, and without the events of its launches."""
+    rows = [row for row in run.rows() if row["kind"] != "event"]
+    return [{k: row[k] for k in row.keys() - {"timestamp", "steps_per_second"}} for row in rows]
+
+
+def step_of(run):
+    """The step that a run is training at, or -1."""
+    status = robowb.Run(run).status if Path(run, "manifest.json").exists() else {}
+    return status["step"] if status.get("state") == "running" else -1
+
+
+@contextlib.contextmanager
+def started(*words):
+    """A command in a process group of its own. None of its processes may outlive the block."""
+    mark = uuid.uuid4().hex
+
+    def family():
+        everyone = psutil.process_iter(["environ"])
+        return [p for p in everyone if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+
+    with subprocess.Popen(
+        list(map(str, words)),
+        env=os.environ | {"TEST_MARK": mark},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as command:
+        command.family = family
+        try:
+            yield command
+            wait_until(lambda: not family(), seconds=60)
+        finally:
+            for process in family():
+                process.kill()
+
+
+def ends(command, code):
+    """Wait for a started command, require its exit code, and return what it said."""
+    said, _ = command.communicate(timeout=180)
+    assert command.returncode == code and "Traceback" not in said, said
+    return said

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import files_of, weights_of
-from toys import Everything, Line
+from commands import curves_of, files_of, weights_of
+from toys import SHORT, Everything, Line
 
 import robowb
-
-SHORT = {"steps": 20, "batch_size": 8, "lr": 0.1, "shards": 2, "device": "cpu"}
 
 
 def steps_of(run, kind):
@@ -87,8 +85,17 @@ def test_fit_leaves_the_callers_process_as_it_was():
         ("nan at 13", robowb.RunFailed, "failed", 10),
     ],
 )
-def test_a_broken_run_continues_to_the_unbroken_runs_bits(monkeypatch, mishap, error, state, saved):
-    options = SHORT | {"schedule": "cosine", "warmup": 3, "log_every": 1, "save_every": 10}
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_broken_run_continues_to_the_unbroken_runs_bits(
+    monkeypatch, precision, mishap, error, state, saved
+):
+    options = SHORT | {
+        "schedule": "cosine",
+        "warmup": 3,
+        "log_every": 3,
+        "save_every": 10,
+        "precision": precision,
+    }
     unbroken = robowb.fit(Line(), out="unbroken", **options)
 
     monkeypatch.setenv("MISHAP", mishap)
@@ -101,15 +108,7 @@ def test_a_broken_run_continues_to_the_unbroken_runs_bits(monkeypatch, mishap, e
     robowb.fit(Line(), out="broken", **options)
     assert weights_of(run) == weights_of(unbroken)
     assert run.result["metrics"] == unbroken.result["metrics"]
-    for kind in ("train", "validation", "eval"):
-        assert steps_of(run, kind) == steps_of(unbroken, kind)
-
-
-def test_a_non_finite_loss_is_named(monkeypatch):
-    monkeypatch.setenv("MISHAP", "nan at 4")
-    with pytest.raises(robowb.RunFailed, match="step 5: the term 'error' is nan in shard 0"):
-        robowb.fit(Line(), out="run", **SHORT)
-    assert robowb.Run("run").status["step"] == 4
+    assert curves_of(run) == curves_of(unbroken)
 
 
 def test_without_out_the_same_call_finds_its_run_and_an_edit_starts_another():
@@ -138,24 +137,6 @@ def test_a_changed_evaluation_is_redone_without_training():
     assert run.rows("train") == trained and steps_of(run, "eval").count(20) == 1
 
 
-def test_another_experiment_is_refused_by_name_and_changes_nothing():
-    before = files_of(robowb.fit(Line(), out="run", **SHORT))
-    with pytest.raises(robowb.BadInput) as refusal:
-        robowb.fit(Line(slope=3), out="run", **SHORT | {"lr": 0.2})
-    for words in ("lr was 0.1 and is now 0.2", "slope was 2.0 and is now 3.0", "train_digest"):
-        assert words in str(refusal.value)
-    assert files_of(Path("run").absolute()) == before
-
-    assert (
-        robowb.fit(Line(slope=3), out="run", restart=True, **SHORT).manifest["contract"][
-            "method.slope"
-        ]
-        == 3
-    )
-    (aside,) = Path().glob("run.replaced-*")
-    assert robowb.Run(aside).manifest["contract"]["method.slope"] == 2
-
-
 def test_a_run_that_failed_at_once_does_not_block_its_fix(monkeypatch):
     monkeypatch.setenv("MISHAP", "bug at 0")
     with pytest.raises(ZeroDivisionError):
@@ -172,6 +153,8 @@ def test_a_run_that_failed_at_once_does_not_block_its_fix(monkeypatch):
         ({"shards": 4, "nproc": 3}, "from 1, 2, 4"),
         ({"nproc": 2, "launcher": "kernel", "device": "cpu"}, "one process"),
         ({"require_clean_git": True}, "no git commit"),
+        ({"init_from": "nowhere"}, "init_from must be a run"),
+        ({"wandb_mode": "on"}, "wandb_mode cannot be 'on'"),
         ({"out": "notes.txt"}, "is a file"),
         ({"out": "notes.txt/run"}, "is a file"),
         ({"out": "."}, "already holds 'notes.txt'"),

@@ -1,8 +1,10 @@
 """The CUDA paths. `pytest -m gpu` runs them."""
 
+import sys
+
 import pytest
 import torch
-from commands import weights_of
+from commands import call, weights_of
 from toys import Everything, Line
 
 import robowb
@@ -32,3 +34,70 @@ def test_nccl_ranks_end_on_the_kernels_bits(nproc):
     kernel = robowb.fit(Everything(), out="kernel", launcher="kernel", **options)
     ranks = robowb.fit(Everything(), out="ranks", launcher="torchrun", nproc=nproc, **options)
     assert weights_of(kernel) == weights_of(ranks)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_run_that_changes_its_launcher_on_the_way_ends_on_the_same_bits(monkeypatch, precision):
+    options = {"steps": 7, "batch_size": 11, "shards": 4, "deterministic": True, "device": "cuda"}
+    options |= {"precision": precision, "schedule": "cosine", "nproc": 1, "workers": 1}
+    unbroken = robowb.fit(Everything(), out="unbroken", **options)
+    assert torch.cuda.is_initialized()
+
+    monkeypatch.setenv("MISHAP", "SIGTERM after 2")
+    with pytest.raises(robowb.Stopped):
+        robowb.fit(Everything(), out="broken", launcher="torchrun", **options)
+    assert weights_of(robowb.Run("broken").resume(launcher="kernel")) == weights_of(unbroken)
+
+
+def test_a_process_that_launches_ranks_never_starts_cuda():
+    fit = "robowb.fit(toys.Line(), steps=4, launcher='torchrun', out='run')"
+    call(
+        sys.executable,
+        "-c",
+        f"import robowb, toys, torch; {fit}; assert not torch.cuda.is_initialized()",
+    )
+    assert robowb.Run("run").manifest["hardware"]["gpu"] == torch.cuda.get_device_name(0)
+
+
+def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(capsys):
+    run = robowb.fit(Line(), steps=4, deterministic=True, device="cuda")
+    assert run.resume(steps=8, device="cpu").resume(steps=12, device="cuda").result["step"] == 12
+    assert capsys.readouterr().err.count("may not end on the bits") == 2
+
+
+class Hungry(Line):
+    """Each sample takes 1% of the GPU's memory."""
+
+    def loss(self, model, batch, step):
+        size = len(batch[0]) * torch.cuda.mem_get_info()[1] // 100
+        torch.empty(size, dtype=torch.uint8, device=step.device)
+        return super().loss(model, batch, step)
+
+
+def test_the_memory_cap_holds_and_the_advice_on_shards_works():
+    options = {"steps": 2, "batch_size": 16, "gpu_memory_fraction": 0.06, "nproc": 1, "out": "run"}
+    with pytest.raises(robowb.RunFailed, match=r"The GPU ran out of memory.*shards from 2 to 4"):
+        robowb.fit(Hungry(), shards=2, **options)
+    assert robowb.fit(Hungry(), shards=4, **options).result
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def test_a_model_beyond_the_budget_is_refused_before_the_first_step():
+    class Large(Line):
+        def build_model(self):
+            return torch.nn.Linear(10_000, 10_000, bias=False)
+
+    share = 1e9 / torch.cuda.mem_get_info()[1]
+    with pytest.raises(robowb.BadInput, match=r"need 1\.6 GB on GPU 0.*allows 1\.0 GB"):
+        robowb.fit(Large(), out="run", gpu_memory_fraction=share)
+    assert not robowb.Run("run").checkpoints
+
+
+def test_a_non_finite_loss_is_named_on_the_gpu():
+    class Spoilt(Line):
+        def train_data(self):
+            x, y = super().train_data()
+            return x, y.index_fill(0, torch.tensor(37), torch.nan)
+
+    with pytest.raises(robowb.RunFailed, match="because of sample 37 "):
+        robowb.fit(Spoilt(), device="cuda", batch_size=8)

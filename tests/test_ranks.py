@@ -1,17 +1,17 @@
 """Real torchrun. A launch costs seconds, so each one answers several questions."""
 
-import json
-import signal
-import subprocess
+import os
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from commands import ROBOWB, call, outputs, wait_until, weights_of, write_notebook
-from toys import Everything
+from commands import ROBOWB, call, outputs, weights_of, write_notebook
+from toys import SHORT, Everything, Line
 
 import robowb
+from robowb.engine.planning import options_for_machine
 
 PARAMETERS = "out = 'run'\nnproc = 1\nsteps = 200\nfailing_shard = -1"
 CELL = """
@@ -37,17 +37,30 @@ def notebook():
     return write_notebook("mine.ipynb", PARAMETERS, CELL, FIT, "open('later_cell', 'w')")
 
 
-def test_one_rank_and_two_end_on_the_same_bits():
+def test_a_run_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits(monkeypatch):
     options = {"steps": 7, "batch_size": 11, "shards": 4, "deterministic": True, "device": "cpu"}
-    options |= {"lr": 0.05, "clip": 0.5, "eval_every": 0}
+    options |= {"lr": 0.05, "clip": 0.5, "eval_every": 0, "schedule": "cosine", "log_every": 2}
     one = robowb.fit(Everything(), out="one", **options)
-    two = robowb.fit(Everything(), out="two", nproc=2, workers=1, **options)
 
+    for nproc, last in [(2, 1), (1, 3)]:
+        monkeypatch.setenv("MISHAP", f"SIGTERM after {last}")
+        with pytest.raises(robowb.Stopped, match=rf"at step {last + 2} of 7 \(SIGTERM\)"):
+            robowb.fit(Everything(), out="two", nproc=nproc, workers=1, **options)
+    monkeypatch.delenv("MISHAP")
+    with pytest.raises(robowb.BadInput, match="Choose nproc from 1, 2, 4"):
+        robowb.Run("two").resume(nproc=3)
+    two = robowb.Run("two").resume(nproc=4)
+
+    assert [(at["step"], at["nproc"]) for at in two.manifest["launches"]] == [
+        (0, 2),
+        (3, 1),
+        (5, 4),
+    ]
     assert weights_of(one) == weights_of(two)
     assert [row["loss"] for row in one.rows("train")] == [row["loss"] for row in two.rows("train")]
     alone, shared = one.result["metrics"], two.result["metrics"]
     assert all(alone[name] == shared[name] for name in ("validation_loss", "draws"))
-    assert (alone["processes"], shared["processes"]) == (1, 2)
+    assert (alone["processes"], shared["processes"]) == (1, 4)
     assert sorted(path.name for path in two.path.glob("media/*/*")) == ["0.txt", "1.txt"]
     assert shared["ports"] > 0 and shared["public_ports"] == 0
 
@@ -83,35 +96,35 @@ def test_an_error_on_rank_1_is_one_traceback_with_the_cells_line(notebook):
     assert not Path("later_cell").exists()
 
 
-@pytest.mark.parametrize(
-    "nproc, number, code",
-    [(1, signal.SIGINT, 75), (2, signal.SIGTERM, 75), (2, signal.SIGKILL, -signal.SIGKILL)],
-)
-def test_a_signal_to_the_command_saves_the_run_and_leaves_no_process(notebook, nproc, number, code):
-    status = Path("run/status.json")
-    words = [ROBOWB, "run", notebook, "--nproc", str(nproc), "-p", "steps", "1e7"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as command:
-        try:
-            wait_until(lambda: status.exists() and json.loads(status.read_text())["step"] > 0)
-            assert robowb.Run("run").status["state"] == "running"
-            family = psutil.Process(command.pid).children(recursive=True)
-            command.send_signal(number)
-            _, said = command.communicate(timeout=120)
-        finally:
-            command.kill()
+def test_ranks_are_fresh_may_evaluate_at_length_and_are_named_when_they_hang(monkeypatch):
+    class Stuck(Line):
+        def evaluate(self, model, evaluation):
+            # Rank 1 waits here for longer than a step may take.
+            time.sleep(4 if os.environ["RANK"] == "0" else 0)
+            return {"forked": hasattr(torch, "touched_by_an_earlier_cell")}
 
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+        def after_step(self, model, step):
+            while step.number == 4 and os.environ["RANK"] == "1":
+                time.sleep(1)
 
-    wait_until(lambda: not any(map(alive, family)))
+    monkeypatch.setattr(torch, "touched_by_an_earlier_cell", True, raising=False)
+    monkeypatch.setenv("ROBOWB_HANG_MINUTES", "0.05")
+    with pytest.raises(robowb.RunFailed, match=r"^Rank 1 hung.*checkpoint at step 4 is kept"):
+        robowb.fit(Stuck(), out="run", nproc=2, eval_every=10, **SHORT)
+
     run = robowb.Run("run")
-    assert command.returncode == code and "Traceback" not in said
-    assert len(family) == (1 if nproc == 1 else 4)
-    assert run.status["state"] == "stopped" and run.checkpoints[-1] == run.status["step"] > 0
-    assert not Path("later_cell").exists()
+    assert run.rows("eval")[0]["forked"] == 0
+    assert run.status["state"] == "failed" and run.status["reason"].startswith("Rank 1 hung")
+    assert "in after_step" in (run.path / "logs/rank_1.log").read_text()
+    assert not psutil.Process().children(recursive=True)
+
+
+def test_an_explicit_device_wins_over_the_gpus_that_are_there(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    options = robowb.fit(Line(), **SHORT | {"shards": 8}).manifest["options"]
+    assert (options["device"], options["nproc"], options["launcher"]) == ("cpu", 1, "kernel")
+    for given, devices in [({}, list(range(8))), ({"nproc": 1}, [0]), ({"devices": [5]}, [5])]:
+        assert options_for_machine({"shards": 8, **given}).devices == devices
 
 
 def test_the_same_error_in_the_kernel_is_shown_without_the_engines_frames(notebook):

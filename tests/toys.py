@@ -1,6 +1,7 @@
 """Small methods for the engine's tests."""
 
 import copy
+import multiprocessing
 import os
 import signal
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 import robowb
+
+SHORT = {"steps": 20, "batch_size": 8, "lr": 0.1, "shards": 2, "device": "cpu"}
 
 
 class Line(robowb.Method):
@@ -90,6 +93,12 @@ class Everything(robowb.Method):
         return {"spread": robowb.Term(-gathered["codes"].std(0).mean() * model.temperature)}
 
     def after_step(self, model, step):
+        if os.environ.get("MISHAP") == f"SIGTERM after {step.number}":
+            # As a scheduler does, to the loader workers too.
+            for process in [psutil.Process(), *psutil.Process().children()]:
+                sender = multiprocessing.get_context("fork").Process(target=process.terminate)
+                sender.start()
+                sender.join()
         model.usage += step.totals["usage"]
         for target, online in zip(
             model.target.parameters(), model.online.parameters(), strict=True

@@ -150,7 +150,7 @@ class Loop:
             if recorder:
                 # A checkpoint that is on its way is from before the fault, and worth having.
                 recorder.saver.wait()
-                with contextlib.suppress(OSError, RunFailed):
+                with contextlib.suppress(OSError):
                     recorder.status(self.done, "failed")
             raise
         finally:

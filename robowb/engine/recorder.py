@@ -14,10 +14,8 @@ from typing import Any
 
 import torch
 
-from ..base.errors import RunFailed
 from ..base.files import sync, write_json
 from ..base.processes import repeating
-from ..base.progress import shown
 from ..base.stopping import StopRequest
 from .buffers import looking_at
 from .contexts import Step
@@ -85,11 +83,8 @@ class Recorder:
 
     def status(self, step: int, phase: str) -> None:
         """Say what the run is doing now."""
-        if not (self.path / "manifest.json").exists():
-            raise RunFailed(
-                f"{shown(self.path)} was moved or deleted while it trained. "
-                "If it was moved, continue it there with `robowb resume`."
-            )
+        # If the run has been moved away, writing would make its folder again.
+        (self.path / "manifest.json").stat()
         write_status(
             self.path, "running", step, self.learner.options.steps, phase=phase, loss=self._loss
         )
