@@ -4,8 +4,9 @@ EXTRAS ?=
 M ?= babyai
 KILLS ?= 40
 SEED ?= 0
+B ?= saving
 
-.PHONY: help setup demo test lint export lab learn chaos
+.PHONY: help setup demo test lint export lab learn chaos bench
 
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
@@ -18,7 +19,7 @@ demo: setup ## collect data, train BabyAI's four learning rules, and write a rep
 
 test: lint ## every check that CI runs
 	$(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: ## only the static checks, and that robowb/ is a fresh export
 	@scripts/setup.sh dev
@@ -42,3 +43,6 @@ learn: setup ## train method M over seeds with its controls, and check its requi
 
 chaos: setup ## kill a run KILLS times at random moments, and check that it ends on the same bits
 	@$(BIN)/python scripts/chaos.py --kills $(KILLS) --seed $(SEED)
+
+bench: setup ## run benchmarks/B.py beside its peer; the last line is JSON
+	@$(BIN)/python benchmarks/$(B).py

@@ -100,3 +100,9 @@ def ends(command, code):
     said, _ = command.communicate(timeout=180)
     assert command.returncode == code and "Traceback" not in said, said
     return said
+
+
+def children_left():
+    """This process's descendants, apart from the helpers that multiprocessing keeps for good."""
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]

@@ -143,6 +143,8 @@ def test_a_run_that_failed_at_once_does_not_block_its_fix(monkeypatch):
         robowb.fit(Line(), out="run", **SHORT)
     assert robowb.Run("run").status["reason"] == "ZeroDivisionError: a bug in the loss"
     monkeypatch.delenv("MISHAP")
+    with pytest.raises(robowb.BadInput, match="slope was"):
+        robowb.Run("run").resume(slope=1)
     assert robowb.fit(Line(slope=1), out="run", **SHORT).result
 
 

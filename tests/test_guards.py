@@ -63,7 +63,7 @@ def test_the_disk_floor_is_checked_before_each_save(monkeypatch):
         full = Path("run/checkpoints/step_000000006").exists
         patch.setattr(disk, "free_bytes", lambda path: 10**6 if full() else 10**12)
         with pytest.raises(
-            robowb.RunFailed, match=r"Step 8 was not saved\. The disk of run is too full"
+            robowb.RunFailed, match=r"Step 8 was not saved.*too full.*step 6 is kept"
         ):
             robowb.fit(Line(), out="run", **SHORT)
     run = robowb.Run("run")

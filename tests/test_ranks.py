@@ -4,10 +4,9 @@ import os
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
-from commands import ROBOWB, call, outputs, weights_of, write_notebook
+from commands import ROBOWB, call, children_left, outputs, weights_of, write_notebook
 from toys import SHORT, Everything, Line
 
 import robowb
@@ -100,7 +99,7 @@ def test_ranks_are_fresh_may_evaluate_at_length_and_are_named_when_they_hang(mon
     class Stuck(Line):
         def evaluate(self, model, evaluation):
             # Rank 1 waits here for longer than a step may take.
-            time.sleep(4 if os.environ["RANK"] == "0" else 0)
+            time.sleep(7 if os.environ["RANK"] == "0" else 0)
             return {"forked": hasattr(torch, "touched_by_an_earlier_cell")}
 
         def after_step(self, model, step):
@@ -108,7 +107,7 @@ def test_ranks_are_fresh_may_evaluate_at_length_and_are_named_when_they_hang(mon
                 time.sleep(1)
 
     monkeypatch.setattr(torch, "touched_by_an_earlier_cell", True, raising=False)
-    monkeypatch.setenv("ROBOWB_HANG_MINUTES", "0.05")
+    monkeypatch.setenv("ROBOWB_HANG_MINUTES", "0.1")
     with pytest.raises(robowb.RunFailed, match=r"^Rank 1 hung.*checkpoint at step 4 is kept"):
         robowb.fit(Stuck(), out="run", nproc=2, eval_every=10, **SHORT)
 
@@ -116,7 +115,27 @@ def test_ranks_are_fresh_may_evaluate_at_length_and_are_named_when_they_hang(mon
     assert run.rows("eval")[0]["forked"] == 0
     assert run.status["state"] == "failed" and run.status["reason"].startswith("Rank 1 hung")
     assert "in after_step" in (run.path / "logs/rank_1.log").read_text()
-    assert not psutil.Process().children(recursive=True)
+    assert not children_left()
+
+
+def test_a_non_finite_gradient_on_rank_1_stops_both_ranks_and_names_its_sample():
+    class Rooted(Line):
+        def train_data(self):
+            return torch.arange(50.0)[:, None] - 37
+
+        def validation_data(self):
+            return None
+
+        def indices(self, size, step):
+            return range(8 * step.number, 8 * step.number + 8)
+
+        def loss(self, model, x, step):
+            return {"root": robowb.Term((model[1].weight * x).abs().sqrt().mean())}
+
+    words = "step 5: the gradient of the term 'root' .* in shard 1, because of sample 37 "
+    with pytest.raises(robowb.RunFailed, match=words):
+        robowb.fit(Rooted(), out="run", nproc=2, **SHORT)
+    assert robowb.Run("run").checkpoints == [0, 2, 4] and not children_left()
 
 
 def test_an_explicit_device_wins_over_the_gpus_that_are_there(monkeypatch):

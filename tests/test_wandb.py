@@ -7,9 +7,8 @@ import socket
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
-from commands import weights_of
+from commands import children_left, weights_of
 from PIL import Image
 from toys import SHORT, Line
 from wandb.proto.wandb_internal_pb2 import Record
@@ -95,7 +94,7 @@ def test_one_id_across_a_crash_with_the_replayed_steps_config_and_media(monkeypa
         ".gif",
         ".png",
     ]
-    assert not psutil.Process().children(recursive=True)
+    assert not children_left()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_a_client_that_fails_or_hangs_does_not_stop_training(fault, words, monke
 
     assert words in run.manifest["wandb"]["failed"] in capsys.readouterr().err
     assert weights_of(run) == weights_of(robowb.fit(Line(), out="plain", **SHORT))
-    assert not psutil.Process().children(recursive=True)
+    assert not children_left()
 
 
 class Server(http.server.BaseHTTPRequestHandler):
@@ -121,7 +120,7 @@ class Server(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
         self.server.requests.append(
-            (self.path, asked := json.loads(body) if body[:1] == b"{" else {})
+            (self.path, asked := json.loads(body) if self.command == "POST" else {})
         )
         answer = {"viewer": {"id": "1", "entity": "lab", "username": "lab"}}
         if "upsertBucket" in asked.get("query", ""):
@@ -135,11 +134,17 @@ class Server(http.server.BaseHTTPRequestHandler):
                     }
                 }
             }
+        if "createRunFiles" in asked.get("query", ""):
+            address = f"http://127.0.0.1:{self.server.server_port}/upload"
+            files = [{"name": name, "uploadUrl": address} for name in asked["variables"]["files"]]
+            answer = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         content = json.dumps({"data": answer}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
+
+    do_PUT = do_POST
 
     def log_message(self, *words):
         pass

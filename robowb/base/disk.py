@@ -19,12 +19,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def size_text(count: float) -> str:
     """A number of bytes, such as `1.5 GB`."""
-    scale, unit = next(
-        (s, u)
-        for s, u in [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
-        if count >= s or u == "kB"
-    )
-    return f"{count / scale:,.1f} {unit}"
+    for scale, unit in [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")]:
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
+    return f"{count:.0f} bytes"
 
 
 def free_bytes(path: Path) -> int:

@@ -21,8 +21,8 @@ JOB_VARIABLE = "ROBOWB_JOB"
 
 def current_job() -> dict[str, Any] | None:
     """The notebook and parameters that the command is running here, if it started this kernel."""
-    folder = os.environ.get(JOB_VARIABLE)
-    return read_json(Path(folder, "job.json")) if folder else None
+    file = Path(folder, "job.json") if (folder := os.environ.get(JOB_VARIABLE)) else None
+    return read_json(file) if file and file.exists() else None
 
 
 def tell(kind: str, **content: Any) -> None:

@@ -43,7 +43,10 @@ def _explain(error: Exception, name: str) -> Explained:
         died = type(error).__name__ == "DeadKernelError"
         cause = "its kernel died, as when the system runs out of memory" if died else repr(error)
         cause = f"the disk of {tempfile.gettempdir()} is full" if full_disk(str(error)) else cause
-        return RunFailed(f"{name} could not be run to its end: {cause}.")
+        return RunFailed(
+            f"{name} could not be run to its end: {cause}. A run keeps its checkpoints, and the "
+            "same command continues it."
+        )
     for kind in (BadInput, Stopped, RunFailed):
         if error.ename == kind.__name__:
             return kind(error.evalue)
@@ -83,8 +86,9 @@ class Execution:
         self.error: Explained | None = None
         self._manager: Any = None
         self._in_cell = self._stopping = False
-        self._thread = threading.Thread(target=self._execute, daemon=True)
-        self._thread.start()
+        # An event, because a Ctrl-C during `Thread.join` makes a living thread count as ended.
+        self._ended = threading.Event()
+        threading.Thread(target=self._execute, daemon=True).start()
 
     def _manager_class(self) -> type[AsyncKernelManager]:
         execution, folder = self, self._folder
@@ -148,11 +152,12 @@ class Execution:
                 if cut_short
                 else _explain(error, self._notebook.name)
             )
+        finally:
+            self._ended.set()
 
     def wait(self, seconds: float | None = None) -> bool:
         """Wait for the end, for at most `seconds`. Returns whether it has come."""
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self._ended.wait(seconds)
 
     def _kernel(self) -> int | None:
         process = getattr(getattr(self._manager, "provisioner", None), "process", None)

@@ -104,6 +104,10 @@ class _Active:
         self.execution.kill()
         self.relay()
         for run in self.job.runs if was_running or self._stop.reason else ():
+            # The threads of a killed process take a moment to let go of its lock.
+            deadline = time.monotonic() + 2
+            while is_held(run) and time.monotonic() < deadline:
+                time.sleep(0.02)
             if not is_held(run):
                 record_end(run, "stopped", self._stop.reason or "interrupt")
         self.execution.close()

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_type_hints
 
 from ..base.errors import BadInput, check_names
 from ..base.settings import WandbMode
-from ..base.values import at_least, convert, listed_names
+from ..base.values import at_least, convert, divisors, listed_names
 
 # %% ../../nbs/engine/options.ipynb #cb464a0c
 @dataclass(frozen=True)
@@ -109,10 +109,9 @@ def make_options(chosen: Mapping[str, Any]) -> Options:
             f"Choose {2 ** (shards.bit_length() - 1)} or {2 ** shards.bit_length()}."
         )
     if shards % (options.nproc or 1):
-        valid = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
         raise BadInput(
             f"nproc is {options.nproc}, which does not divide the run's {shards} shards. "
-            f"Choose nproc from {valid}, or start a new run with more shards."
+            f"Choose nproc from {divisors(shards)}, or start a new run with more shards."
         )
     usual = {
         "log_every": min(50, max(1, steps // 100)),

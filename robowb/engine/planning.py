@@ -133,7 +133,11 @@ def _look_at_model(plan: Plan, model: nn.Module) -> None:
 
 
 def _place_run(
-    origin: Origin, prepared: Prepared, given: Mapping[str, Any], init_from: Mapping[str, Any]
+    origin: Origin,
+    prepared: Prepared,
+    given: Mapping[str, Any],
+    init_from: Mapping[str, Any],
+    resumed: bool,
 ) -> Plan:
     out = _out(given)
     chosen = read_options(prepared.method.defaults(given)) | dict(given)
@@ -151,10 +155,11 @@ def _place_run(
     )
     if out is None:
         _check_allowed(allowed, origin, wanted.contract)
-        wait_until_free(out := automatic_folder(settings().runs_dir, identity["method"], wanted))
+        out = automatic_folder(settings().runs_dir, identity["method"], wanted)
+    wait_until_free(out)
     run = stored_run(out)
     _check_allowed(allowed, origin, wanted.contract, run.manifest["contract"] if run else {})
-    going_on = run if run and not options.restart and continues(run, wanted) else None
+    going_on = run if run and not options.restart and continues(run, wanted, resumed) else None
     options = options_for_machine(_inherited(going_on, given) | chosen)
 
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
@@ -197,7 +202,7 @@ def make_plan(origin: Origin, given: Mapping[str, Any], resumed: bool) -> Plan:
             "data's new place with -p NAME PATH."
         ) from None
     with origin.networks_restored():
-        return _place_run(origin, prepared, given, init_from)
+        return _place_run(origin, prepared, given, init_from, resumed)
 
 
 def check_room(plan: Plan) -> None:

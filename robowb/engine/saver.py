@@ -103,7 +103,10 @@ class Saver:
         path, keep_last = self._task.path, self._task.options.keep_last
         snapshot = self._changed(snapshot)
         if lack := lack_of_room(path, snapshot.size, self._task.settings.disk_floor_gb):
-            raise RunFailed(f"Step {snapshot.step} was not saved. {lack}")
+            raise RunFailed(
+                f"Step {snapshot.step} was not saved for lack of disk space. {lack} "
+                f"{self._task.what_is_kept()}"
+            )
         # The rows that lead up to a checkpoint are on the disk before it is.
         sync(path / "metrics.jsonl")
         if first and (

@@ -9,6 +9,7 @@ __all__ = ['is_users_module', 'is_importable', 'written_functions', 'Source', 'f
 import ast
 import functools
 import inspect
+import io
 import linecache
 import site
 import symtable
@@ -127,6 +128,8 @@ def find_source(thing: Any, prune: Callable[[Any, str], str] | None = None) -> S
         visible |= inspect.getclosurevars(function).nonlocals
     source = Source(text, {}, {})
     for name, now in _outside_names(symtable.symtable(text, "<definition>", "exec")):
-        if name in visible and not name.startswith("__"):
+        # IPython puts a wrapper of its own in the place of `open`.
+        built_in = name == "open" and getattr(visible.get(name), "__wrapped__", None) is io.open
+        if name in visible and not name.startswith("__") and not built_in:
             (source.needs_now if now else source.needs_later)[name] = visible[name]
     return source

@@ -20,7 +20,6 @@ from ..base.job import Inbox, ask_to_stop, stop_asked
 from ..base.processes import is_alive
 from ..base.progress import note, shown
 from ..base.stopping import Abandoned, StopRequest
-from .failures import what_is_kept
 from .pulse import Monitor, Pulse, Stage, is_halted
 from .task import Task
 from ..runs.checkpoints import fragments
@@ -81,7 +80,7 @@ class Supervisor:
         where = "It has been suspended, as by SIGSTOP." if suspended else where
         raise RunFailed(
             f"{_named(hung)} hung, with no progress for {seconds:.0f} s. {where} "
-            f"{what_is_kept(self.task)}"
+            f"{self.task.what_is_kept()}"
         )
 
     def _fail(self) -> None:
@@ -94,7 +93,7 @@ class Supervisor:
         if dead:
             raise RunFailed(
                 f"{_named(dead)} died without an error of its own: it was killed, or it crashed. "
-                f"{what_is_kept(self.task)} A crash leaves its stack in {self._log(dead[0])}. If "
+                f"{self.task.what_is_kept()} A crash leaves its stack in {self._log(dead[0])}. If "
                 "the "
                 "system killed it for lack of memory, use fewer workers or more shards."
             )

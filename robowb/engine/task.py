@@ -12,6 +12,7 @@ from typing import Any
 
 from ..base.settings import Settings
 from .options import Options
+from ..runs.checkpoints import last_saved_step
 
 # %% ../../nbs/engine/task.ipynb #0c197cd4
 @dataclass(frozen=True)
@@ -26,3 +27,9 @@ class Task:
     start: int | None
     # When `max_minutes` are over, in seconds since 1970.
     deadline: float | None
+
+    def what_is_kept(self) -> str:
+        """A sentence on where the run would go on after a failure."""
+        if step := last_saved_step(self.path):
+            return f"The checkpoint at step {step} is kept, and the run continues from there."
+        return "No training had been saved yet."

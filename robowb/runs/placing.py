@@ -17,6 +17,7 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import check_writable, digest
 from ..base.progress import note, shown
+from ..base.values import divisors
 from .checkpoints import last_saved_step
 from .contract import differences, normal_value, not_allowed
 from .folder import REPLACED, RunFolder
@@ -107,11 +108,15 @@ def automatic_folder(runs_dir: Path, name: str, wanted: Experiment) -> Path:
         latest = max(others, key=lambda run: run.status["timestamp"])
         changed = [field.removeprefix("method.") for field in wanted.changes(latest)]
         listed = ", ".join(changed[:6] or ["steps"]) + (" and more" if changed[6:] else "")
-        note(f"This is a new run. It differs from {latest.path.name} in {listed}.")
+        advice = ""
+        if changed == ["shards"] and "shards" in wanted.left_open:
+            valid = divisors(latest.manifest["contract"]["shards"])
+            advice = f" To continue that one, choose nproc from {valid}."
+        note(f"This is a new run. It differs from {latest.path.name} in {listed}.{advice}")
     return free_name(path) if (path / "manifest.json").exists() else path
 
 
-def continues(run: RunFolder, wanted: Experiment) -> bool:
+def continues(run: RunFolder, wanted: Experiment, resumed: bool = False) -> bool:
     """Whether the call continues the run, or replaces it. If it may do neither, it is refused."""
     done = last_saved_step(run.path)
     if not (obstacles := wanted.obstacles(run)):
@@ -123,7 +128,7 @@ def continues(run: RunFolder, wanted: Experiment) -> bool:
             )
         return True
     # Mending the fault that a run died of, before it saved any training, needs no permission.
-    if run.status["state"] == "failed" and not done:
+    if run.status["state"] == "failed" and not done and not resumed:
         return False
     choices = [
         "To continue it as it was, undo the change.",
