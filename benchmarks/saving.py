@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import robowb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SAVES, ROUNDS = 3, 3
+SAVES, ROUNDS = 3, 5
 SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 16
 # One more interval follows the last save, for its writing to fall into.
 STEPS = (SAVES + 1) * SAVE_EVERY - 1

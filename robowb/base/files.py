@@ -98,8 +98,12 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
 # %% ../../nbs/base/files.ipynb #de3ba948
 def file_digest(path: Path) -> str:
     """The SHA-256 of a file."""
+    total = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        # In large pieces: a thread beside the training loop waits 5 ms for Python after each.
+        while piece := file.read(2**24):
+            total.update(piece)
+    return total.hexdigest()
 
 
 def digest(*parts: Any) -> str:

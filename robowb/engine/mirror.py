@@ -59,6 +59,8 @@ def _open(wandb: Any, run: RunFolder, mode: str, project: str) -> tuple[Any, dic
         "save_code": False,
         "x_disable_meta": True,
     }
+    # Links would break when the run is moved.
+    quiet["symlink"] = False
     common = {"id": manifest["id"], "name": run.path.name, "project": project, "dir": run.path}
     if mode == "online":
         try:
