@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .base.errors import BadInput
+from .base.errors import BadInput, Stopped, exit_quietly_on_stop
 from .base.job import current_job
 from .base.progress import Progress, in_notebook, note, shell, shown
 from .runs.branching import to_resume
@@ -125,7 +125,12 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
 def _train(origin: "Origin", call: "Call") -> Run:
     from robowb.engine.training import train
 
-    run = Run(train(origin, call, _watch))
+    try:
+        run = Run(train(origin, call, _watch))
+    except Stopped:
+        if not shell():
+            exit_quietly_on_stop()
+        raise
     if not origin.entry.get("whole", True):
         run._live = copy.copy(origin.method)
     return run

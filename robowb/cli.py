@@ -16,7 +16,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from .base.disk import full_disk
 from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 
 # %% ../nbs/cli.ipynb #0a852550
@@ -154,28 +153,34 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(marked)
 
 # %% ../nbs/cli.ipynb #00f7ee88
+def _complain(text: str, code: int) -> int:
+    from robowb.base.progress import heard_or_not
+
+    with heard_or_not():
+        print(f"robowb: {text}", file=sys.stderr)
+    return code
+
+
 def exit_code(action: Callable[[], Any]) -> int:
     """Do something, print the message if it ends early, and return the exit code."""
     try:
         action()
         sys.stdout.flush()
     except Explained as error:
-        print(f"robowb: {error}", file=sys.stderr)
-        return error.exit_code
+        return _complain(str(error), error.exit_code)
     except KeyboardInterrupt:
-        print("robowb: Interrupted. Runs keep their last checkpoint.", file=sys.stderr)
-        return Stopped.exit_code
+        return _complain("Interrupted. Runs keep their last checkpoint.", Stopped.exit_code)
     except BrokenPipeError:
-        # A reader such as `head` has seen enough.
+        # A reader such as `head` has seen enough of the results.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
+        from robowb.base.disk import full_disk
+
         if not full_disk(str(error)):
             raise
-        print(
-            f"robowb: The disk is full: {error}. Free some space, and run this again.",
-            file=sys.stderr,
+        return _complain(
+            f"The disk is full: {error}. Free some space, and run this again.", RunFailed.exit_code
         )
-        return RunFailed.exit_code
     return 0
 
 

@@ -24,6 +24,7 @@ from .batch.notebooks import open_notebook, shipped
 from .batch.parameters import read_file
 from .runs.branching import to_resume
 from .runs.folder import RunFolder, find_runs
+from .runs.launches import changes_text
 from .runs.lock import wait_until_free
 from .runs.metrics import headline_first
 from .runs.stopping import folders_to_stop, stop_runs
@@ -160,16 +161,27 @@ def list_notebooks(arguments: argparse.Namespace) -> None:
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     try:
-        status, result, method = folder.status, folder.result, folder.manifest["method"]["name"]
+        status, result, manifest = folder.status, folder.result, folder.manifest
     except BadInput as error:
         status = {"state": "failed", "step": None, "steps": None, "reason": str(error)}
-        result = method = None
+        result, manifest = None, {"method": {"name": None}}
     return {
         "path": str(folder.path),
-        "method": method,
+        "method": manifest["method"]["name"],
         **status,
         "metrics": result and result["metrics"],
+        "saved_step": max(folder.checkpoints, default=None),
+        "changes": manifest.get("changes", []),
+        "branched_from": manifest.get("branched_from"),
     }
+
+
+def _remarks(run: Mapping[str, Any]) -> str:
+    parent, saved = run["branched_from"], run["saved_step"]
+    remarks = [run["reason"] or run.get("phase"), changes_text(run["changes"])]
+    remarks += [parent and f"branch of {shown(parent['path'])} at step {parent['step']}"]
+    remarks += [run["state"] == "failed" and saved and f"saved at step {saved}"]
+    return "; ".join(filter(None, remarks))
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -185,7 +197,7 @@ def status(arguments: argparse.Namespace) -> None:
                 shown(r["path"]),
                 r["state"],
                 f"{r['step']}/{r['steps']}" if r["steps"] else "",
-                r["reason"] or r.get("phase") or "",
+                _remarks(r),
             )
             for r in runs
         ]

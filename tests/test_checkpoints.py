@@ -14,7 +14,7 @@ from torch import nn
 from toys import SHORT, Line
 
 import robowb
-from robowb.analysis.weights import weight_history
+from robowb.analysis.weights import plot_weights, weight_history
 from robowb.engine.learner import Learner
 from robowb.engine.state import Snapshot
 
@@ -89,6 +89,22 @@ def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone():
     with pytest.raises(robowb.BadInput, match="no other that is whole"):
         run.resume()
     assert files_of(run) == before and run.resume(restart=True).result
+
+
+def test_deleted_checkpoints_cost_no_rows_and_no_result(capsys):
+    run = robowb.fit(Line(), out="run", **SHORT)
+    rows = Path("run/metrics.jsonl").read_bytes()
+    shutil.rmtree("run/checkpoints/step_000000020")
+    run.resume()
+    assert "at step 20 is gone. Falling back to step 18." in capsys.readouterr().err
+    assert Path("run/damaged/metrics-before-fallback").read_bytes() == rows
+
+    shutil.rmtree("run/checkpoints")
+    before = files_of(run)
+    with pytest.raises(robowb.BadInput, match="checkpoints of run are gone"):
+        run.resume(steps=30)
+    assert run.resume().result and files_of(run) == before
+    assert plot_weights(weight_history(run)).png()
 
 
 def test_keep_last_counts_only_good_checkpoints():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import call, files_of
+from commands import call, files_of, weights_of
 from torch import nn
 from toys import SHORT, Line
 
@@ -136,10 +136,26 @@ def test_a_new_rate_is_refused_by_name_and_once_allowed_really_applied():
         ("lr", 4, 1, 0.25),
         ("method.decay", 8, 0, 0.2),
     ]
-    assert robowb.fit(Descent(decay=0.2), steps=10, lr=0.25).path == run.path
+    last = {"steps": 10, "lr": 0.25}
+    assert robowb.fit(Descent(decay=0.2), allow_change="lr,decay", **last).path == run.path
 
-    throughout = robowb.fit(Descent(decay=0.2), out="throughout", steps=10, lr=0.25)
-    assert len(group_runs([run, throughout])) == 2
+    throughout = robowb.fit(Descent(decay=0.2), **last)
+    assert throughout.path != run.path and len(group_runs([run, throughout])) == 2
+
+
+def test_a_branch_from_before_a_change_does_not_have_it():
+    run = robowb.fit(idea(), out="run", **SHORT | {"steps": 10})
+    edited = idea(".square()", ".abs()")
+    robowb.fit(edited, out="run", allow_change="code", **SHORT)
+    run.resume(steps=30, lr=0.5, allow_change="lr")
+
+    early = run.resume(step=10, out="early")
+    assert early.manifest["changes"] == []
+    assert weights_of(early) == weights_of(robowb.fit(idea(), **SHORT | {"steps": 30}))
+    late = run.resume(step=20, out="late")
+    assert [change["field"] for change in late.manifest["changes"]] == ["code.Idea"]
+    assert late.rows("train")[-1]["lr"] == 0.1
+    assert weights_of(late.resume(step=0, out="again")) == weights_of(early)
 
 
 def test_more_steps_under_a_decay_and_other_threads_under_deterministic_are_named_changes():
@@ -165,8 +181,9 @@ def test_data_may_move_but_not_change():
     np.save("x.npy", np.ones((8, 1), "float32"))
     run = robowb.fit(FromFile(), **SHORT)
     Path("x.npy").rename("y.npy")
-    with pytest.raises(robowb.BadInput, match="cannot find its data"):
-        run.resume(steps=22)
+    for attempt in (run.resume, run.evaluate):
+        with pytest.raises(robowb.BadInput, match="cannot find its data"):
+            attempt()
     assert run.resume(steps=22, data="y.npy").result["step"] == 22
     assert robowb.fit(FromFile(data="y.npy"), **SHORT | {"steps": 24}).path == run.path
 

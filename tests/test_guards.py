@@ -1,6 +1,7 @@
 """Faults that are caught before they cost a run."""
 
 import contextlib
+import multiprocessing
 import os
 import resource
 import shutil
@@ -130,6 +131,16 @@ def test_running_out_of_memory_names_shards_and_more_of_them_cure_it():
     with pytest.raises(robowb.RunFailed, match=r"ran out of memory.*Raise shards from 2 to 4"):
         robowb.fit(Greedy(), out="run", **SHORT)
     assert robowb.fit(Greedy(), out="run", **SHORT | {"shards": 4}).result
+
+
+def test_a_loader_worker_that_is_killed_is_named():
+    class Killing(Line):
+        def after_step(self, model, step):
+            for worker in multiprocessing.active_children() if step.number == 4 else ():
+                worker.kill()
+
+    with pytest.raises(robowb.RunFailed, match="A loader worker died"):
+        robowb.fit(Killing(), workers=1, **SHORT)
 
 
 def test_an_operation_with_no_deterministic_kernel_is_named():

@@ -223,6 +223,8 @@ def test_init_from_takes_the_weights_that_fit_and_is_not_needed_again(capsys, mo
     back = robowb.fit(Line(), init_from="second/checkpoints/step_000000000", **SHORT)
     assert back.manifest["model"]["init_from"]["unexpected"] == ["2.bias", "2.weight"]
 
+    with pytest.raises(robowb.BadInput, match="init_from is inside"):
+        robowb.fit(Line(), out="first", init_from="first", restart=True, **SHORT)
     first.resume(steps=30)
     with pytest.raises(
         robowb.BadInput, match=r"init_from was .*step_000000020.* is now .*step_000000030"

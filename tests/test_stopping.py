@@ -61,7 +61,7 @@ def assert_saved_and_stopped(reason):
     "number, whom, reason",
     [
         (signal.SIGINT, "group", "interrupt"),
-        (signal.SIGUSR1, "command", "SIGUSR1"),
+        (signal.SIGHUP, "command", "SIGHUP"),
         (signal.SIGTERM, "every process", "SIGTERM"),
     ],
 )
@@ -71,9 +71,12 @@ def test_a_signal_saves_the_run_and_leaves_no_process(notebook, number, whom, re
         if whom == "every process":
             for process in command.family():
                 process.send_signal(number)
+            assert "robowb resume run" in ends(command, 75)
         else:
+            # The same signal ends the `tee`, or the terminal, that the command prints to.
+            command.stdout.close()
             (os.killpg if whom == "group" else os.kill)(command.pid, number)
-        assert "robowb resume run" in ends(command, 75)
+            assert command.wait(180) == 75
     assert_saved_and_stopped(reason)
 
 
@@ -140,9 +143,10 @@ def test_stop_reaches_a_command_that_is_still_collecting(notebook, monkeypatch):
 
 def test_a_script_is_stopped_by_a_signal_to_its_group_and_shown_when_it_is_not_running():
     script = f"{CELL}\nout, nproc, save_every = 'run', 1, 0\n"
-    Path("script.py").write_text(f"{script}try: {FIT}\nexcept robowb.Stopped: exit(75)")
-    with started(sys.executable, "script.py") as command:
+    Path("script.py").write_text(script + FIT)
+    with started("nohup", sys.executable, "script.py") as command:
         wait_until(lambda: step_of("run") > 0)
+        os.killpg(command.pid, signal.SIGHUP)
         os.killpg(command.pid, signal.SIGUSR1)
         ends(command, 75)
     assert_saved_and_stopped("SIGUSR1")

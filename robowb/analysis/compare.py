@@ -19,7 +19,7 @@ from .intervals import mean_interval
 from ..base.files import digest, to_json
 from ..runs.contract import normal_value
 from ..runs.folder import RunFolder
-from ..runs.launches import change_text
+from ..runs.launches import changes_text
 from ..runs.metrics import headline_first
 
 # %% ../../nbs/analysis/compare.ipynb #e39d00dd
@@ -39,7 +39,7 @@ def _settings(run: RunFolder) -> dict[str, Any]:
         else:
             found[rest if rest and rest not in manifest["options"] else name] = value
     # A run whose rate was changed on the way is not a run at its last rate.
-    found["changed"] = "; ".join(map(change_text, manifest["changes"])) or None
+    found["changed"] = changes_text(manifest["changes"]) or None
     found.pop("threads", None)
     return found | {name: digest(parts)[:6] for name, parts in folded.items()}
 

@@ -15,7 +15,7 @@ from .curves import plot_curves
 from .display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
 from ..runs.folder import RunFolder
-from ..runs.launches import change_text
+from ..runs.launches import changes_text
 from ..runs.metrics import ROW_KEYS, headline_first
 
 # %% ../../nbs/analysis/summary.ipynb #932c79a8
@@ -92,7 +92,7 @@ def provenance(run: RunFolder) -> dict[str, Any]:
             for row in launches
         ),
         "branched from": parent and f"{parent['path']} at step {parent['step']}",
-        "changes": "; ".join(map(change_text, manifest["changes"])) or None,
+        "changes": changes_text(manifest["changes"]) or None,
         "trained parameters": manifest.get("model", {}).get("trained_parameters"),
     }
 

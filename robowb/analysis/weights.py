@@ -64,6 +64,8 @@ def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
 
 def plot_weights(history: pd.DataFrame) -> Plot:
     """The size of the largest tensors, and how far they have moved from the start."""
+    if history.empty:
+        return panels(0)[0]
     largest = history.groupby("tensor")["values"].max().nlargest(len(COLOURS)).index
     figure, axes = panels(2, size=(4.9, 2.8))
     lines = {}

@@ -18,7 +18,7 @@ from .job import stop_asked
 from .processes import repeating
 
 # %% ../../nbs/base/stopping.ipynb #e48ba1b5
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # A wrapper such as `timeout` passes on a Ctrl-C that its process group has already had.
 _SECONDS_OF_ECHO = 0.05
 
@@ -87,7 +87,9 @@ def stop_on_signals(second_leaves: bool = True) -> Iterator[StopRequest]:
 
     # Only the main thread may set handlers. Work on another thread is simply not signalled.
     request._gets_signals = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, handle) for n in STOP_SIGNALS if request._gets_signals}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
+    before = {n: signal.signal(n, handle) for n in numbers if request._gets_signals}
     try:
         with request.watching(stop_asked):
             yield request

@@ -93,7 +93,7 @@ class _Active:
             # A kernel that has launched ranks keeps the same time, and gets to speak first.
             if self._stop.older_than((grace := settings().grace_seconds) + 5):
                 note(
-                    f"{self._prefix}Saving took more than grace_seconds, {grace:g}. The last "
+                    f"{self._prefix}Stopping took more than grace_seconds, {grace:g}. The last "
                     "checkpoint stands."
                 )
                 self.execution.kill()

@@ -110,7 +110,7 @@ def make_options(chosen: Mapping[str, Any]) -> Options:
         )
     if shards % (options.nproc or 1):
         raise BadInput(
-            f"nproc is {options.nproc}, which does not divide the run's {shards} shards. "
+            f"nproc is {options.nproc}, which does not divide the run's shards, {shards}. "
             f"Choose nproc from {divisors(shards)}, or start a new run with more shards."
         )
     usual = {

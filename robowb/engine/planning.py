@@ -6,6 +6,7 @@
 __all__ = ['options_for_machine', 'check_early', 'Plan', 'make_plan', 'check_room']
 
 # %% ../../nbs/engine/planning.ipynb #5542ee02
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ from .memory import training_bytes
 from .method import Method, check_method, misspelt_hooks
 from .options import OPTION_TYPES, Options, make_options, read_options
 from .origins import Origin, with_files
-from .prepared import Prepared
+from .prepared import Prepared, explain_missing_data
 from .state import load_state
 from .transfer import find_weights, take_weights
 from ..runs.checkpoints import find_checkpoint, saved_steps
@@ -106,6 +107,10 @@ def _init_from(given: Mapping[str, Any], resumed: bool) -> dict[str, Any]:
     ):
         return {"init_from": earlier}
     path, content = find_weights(given["init_from"])
+    if out and path.is_relative_to(out):
+        raise BadInput(
+            "init_from is inside `out`, which the new run would replace. Choose another `out`."
+        )
     return {"init_from": {"path": str(path), "content": content}}
 
 
@@ -191,16 +196,8 @@ def make_plan(origin: Origin, given: Mapping[str, Any], resumed: bool) -> Plan:
     if out := _out(given):
         wait_until_free(out)
     init_from = _init_from(given, resumed)
-    try:
+    with explain_missing_data(RunFolder(out)) if resumed and out else contextlib.nullcontext():
         prepared = Prepared(origin.method)
-    except FileNotFoundError as error:
-        if not (resumed and out):
-            raise
-        raise BadInput(
-            f"The method cannot find its data: {error}. The run was last started in "
-            f"{RunFolder(out).manifest['call']['directory']}. Resume it from there, or give the "
-            "data's new place with -p NAME PATH."
-        ) from None
     with origin.networks_restored():
         return _place_run(origin, prepared, given, init_from, resumed)
 

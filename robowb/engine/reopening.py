@@ -22,7 +22,7 @@ from .learner import Learner, new_model, result_metrics
 from .method import Method
 from .options import Options
 from .planning import options_for_machine
-from .prepared import Prepared
+from .prepared import Prepared, explain_missing_data
 from .ranks import Ranks
 from .seeding import borrowed_generators, seed_all
 from .state import load_state
@@ -46,7 +46,7 @@ EVALUATION_OPTIONS = (
 def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Module:
     """The model of a checkpoint, on the CPU and in eval mode."""
     manifest, (_, folder) = run.manifest, find_checkpoint(run.path, step)
-    with borrowed_generators(), explain_missing_extras():
+    with borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
         method = restore_method(run.path, manifest["method"], {}, live)
         method.facts = manifest["facts"]
         if not method.facts:
@@ -83,7 +83,8 @@ def evaluate_checkpoint(
         torch_settings(options) as device,
     ):
         own = {name: value for name, value in changes.items() if name in fields}
-        prepared = Prepared(restore_method(run.path, manifest["method"], own, live))
+        with explain_missing_data(run):
+            prepared = Prepared(restore_method(run.path, manifest["method"], own, live))
         facts = differences(manifest["facts"], prepared.method.facts)
         if facts:
             raise BadInput(

@@ -134,7 +134,7 @@ class Supervisor:
                     raise Abandoned(stop.reason)
                 if stop.older_than(grace):
                     raise Abandoned(
-                        f"{stop.reason}; saving took more than grace_seconds, {grace:g}"
+                        f"{stop.reason}; stopping took more than grace_seconds, {grace:g}"
                     )
             elif hung := self.monitor.hung():
                 self._fail_hung(hung)

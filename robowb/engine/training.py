@@ -11,10 +11,10 @@ import shlex
 import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..base.errors import BadInput, Stopped
 from ..base.extras import explain_missing_extras
@@ -37,9 +37,9 @@ from .seeding import borrowed_generators
 from .shipping import Parcel, pack
 from .task import Task
 from .transfer import describe_keys
-from ..runs.checkpoints import keep_newest, last_saved_step
+from ..runs.checkpoints import find_checkpoint, keep_newest, last_saved_step, pointed_at
 from ..runs.folder import RUN_FORMAT, RunFolder, record_end, write_status
-from ..runs.launches import change_history, change_text
+from ..runs.launches import archive, change_history, changes_text
 from ..runs.lock import hold, stop_requested
 from ..runs.metrics import sort_lines
 from ..runs.placing import move_aside, stored_run
@@ -62,6 +62,8 @@ def _write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "host": hardware()["host"],
         **provenance,
     }
+    if plan.changes:
+        archive(path)
     for name, content in origin.files.items():
         write_atomic(path / "method" / name, content)
     if (split := plan.prepared.method.split()) is not None:
@@ -89,17 +91,21 @@ def _write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
     write_json(path / "manifest.json", manifest)
 
 
+def _mention_changes(manifest: Mapping[str, Any]) -> None:
+    if changes := changes_text(manifest["changes"]):
+        note(f"It has these changes: {changes}.")
+
+
 def _announce(run: RunFolder, plan: Plan) -> None:
     note(
         f"Continuing {shown(run)} from step {plan.start}."
         if plan.start
         else f"Training into {shown(run)}."
     )
-    if changes := run.manifest["changes"]:
-        note(f"It has these changes: {'; '.join(map(change_text, changes))}.")
+    _mention_changes(run.manifest)
     if keys := plan.model.get("init_from"):
         source = shown(plan.options.init_from or "")
-        taken = f"Starting from {len(keys['loaded'])} tensors of {source}."
+        taken = f"Starting from {len(keys['loaded'])} tensor(s) of {source}."
         note(f"{taken} {describe_keys(keys)}".rstrip())
 
 
@@ -110,10 +116,11 @@ def _is_done(plan: Plan, origin: Origin) -> bool:
     run, stored = RunFolder(plan.path), plan.earlier["method"]
     same = all(stored[key] == plain(origin.entry[key]) for key in ("config", "digest"))
     result = run.result
+    # A result stands without any checkpoint, which may have been deleted for their space.
     return bool(
         same
         and result
-        and result["step"] == plan.start
+        and plan.start in (None, result["step"])
         and run.status["steps"] == plan.options.steps
     )
 
@@ -123,11 +130,11 @@ def _show_finished(plan: Plan) -> None:
     if sort_lines(path / "metrics.jsonl")[1] or keep_last:
         with hold(path):
             mend_metrics(path)
-            keep_newest(path, keep_last or 0)
+            if keep_last and (removed := keep_newest(path, keep_last)):
+                note(f"Removed {removed} older checkpoint(s), because keep_last is {keep_last}.")
     tell("run", path=path)
     note(f"{shown(path)} is already finished. To train it again, set restart to true.")
-    if changes := plan.earlier["changes"]:
-        note(f"It has these changes: {'; '.join(map(change_text, changes))}.")
+    _mention_changes(plan.earlier)
 
 # %% ../../nbs/engine/training.ipynb #8f2d16c3
 def _run_loop(
@@ -180,6 +187,8 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
     deadline = call.began + 60 * options.max_minutes if options.max_minutes else None
     task = Task(path, options, settings(), plan.contract, plan.start, deadline)
     parcel = pack(origin.remake) if options.launcher == "torchrun" else None
+    if plan.earlier and plan.start is None and pointed_at(path):
+        find_checkpoint(path)  # refuses, where starting from step 0 would overwrite the rows
     check_room(plan)
     if plan.replaces:
         move_aside(path)

@@ -16,38 +16,57 @@ from typing import Any
 
 from ..base.disk import lack_of_room
 from ..base.errors import BadInput
-from ..base.files import sync, to_json, write_atomic, write_json
+from ..base.files import read_json, sync, to_json, write_atomic, write_json
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.values import listed_names
 from .checkpoints import checkpoint_folder, find_checkpoint, point_at, step_name
 from .folder import RunFolder, write_status
+from .launches import as_it_was, changes_text
 from .lock import hold, is_held
 from .placing import stored_run
 
 # %% ../../nbs/runs/branching.ipynb #9a20db05
-_COPIED = ("method", "frozen.safetensors", "split.json", "git*.diff")
+_COPIED = ("frozen.safetensors", "split.json", "git*.diff")
+
+
+def _manifest(parent: RunFolder, then: Path, step: int) -> dict[str, Any]:
+    manifest, steps = read_json(then / "manifest.json"), parent.manifest["options"]["steps"]
+    manifest.pop("wandb", None)
+    manifest["branched_from"] = {"id": manifest["id"], "path": parent.path, "step": step}
+    manifest["id"] = uuid.uuid4().hex[:16]
+    manifest["launches"] = [launch for launch in manifest["launches"] if launch["step"] < step]
+    manifest["changes"] = parent.manifest["changes"][: len(manifest["changes"])]
+    # A branch goes as far as its parent, unless that would change its schedule.
+    if steps != manifest["options"]["steps"] and "steps" not in manifest["contract"]:
+        for values in (
+            manifest["options"],
+            manifest["call"]["options"],
+            manifest["call"]["parameters"],
+        ):
+            values["steps"] = steps
+    return manifest
 
 
 def _copy(parent: RunFolder, step: int, out: Path) -> None:
+    manifest = _manifest(parent, then := as_it_was(parent, step), step)
     # The untrained weights come along, because they are the control.
-    saved = [checkpoint_folder(parent.path, n) for n in parent.checkpoints if n in (0, step)]
-    media = [folder for folder in parent.path.glob("media/*") if folder.name <= step_name(step)]
-    tops = [*saved, *media, *(top for pattern in _COPIED for top in parent.path.glob(pattern))]
-    files = [file for top in tops for file in [top, *top.rglob("*")] if file.is_file()]
+    tops = [checkpoint_folder(parent.path, n) for n in parent.checkpoints if n in (0, step)]
+    tops += [folder for folder in parent.path.glob("media/*") if folder.name <= step_name(step)]
+    tops += [parent.path / "history" / str(number) for number in range(len(manifest["changes"]))]
+    tops += [top for pattern in _COPIED for top in parent.path.glob(pattern)]
+    found = [(file, parent.path) for top in tops for file in [top, *top.rglob("*")]]
+    found += [(file, then) for file in then.glob("method/**/*")]
+    files = {file: out / file.relative_to(base) for file, base in found if file.is_file()}
     if lack := lack_of_room(
         out, sum(file.stat().st_size for file in files), settings().disk_floor_gb
     ):
         raise BadInput(lack)
 
-    manifest = {k: v for k, v in parent.manifest.items() if k != "wandb"}
-    manifest["branched_from"] = {"id": manifest["id"], "path": parent.path, "step": step}
-    manifest["id"] = uuid.uuid4().hex[:16]
-    manifest["launches"] = [launch for launch in manifest["launches"] if launch["step"] < step]
     rows = [row for row in parent.rows() if row["step"] <= step and row.get("event") != "finished"]
     with hold(out):
-        for file in files:
-            (place := out / file.relative_to(parent.path)).parent.mkdir(parents=True, exist_ok=True)
+        for file, place in files.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
             sync(shutil.copyfile(file, place))
         write_atomic(out / "metrics.jsonl", "".join(to_json(row) + "\n" for row in rows))
         point_at(out, step)
@@ -55,6 +74,8 @@ def _copy(parent: RunFolder, step: int, out: Path) -> None:
         # The manifest makes the folder a run, so it comes last.
         write_json(out / "manifest.json", manifest)
     note(f"Branched {shown(out)} off {shown(parent)} at step {step}.")
+    if later := changes_text(parent.manifest["changes"][len(manifest["changes"]) :]):
+        note(f"It does not have the later changes: {later}.")
 
 
 @contextlib.contextmanager
@@ -93,6 +114,7 @@ def _branch(
         if branch.status["reason"] == "branched" and not is_held(path):
             for made in [path] if before is None else set(path.iterdir()) - before:
                 shutil.rmtree(made) if made.is_dir() else made.unlink()
+            note(f"Removed the branch {shown(path)} again.")
         raise
 
 

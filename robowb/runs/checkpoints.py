@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'FROZEN', 'step_name', 'checkpoint_folder', 'saved_steps', 'last_saved_step', 'fragments',
-           'point_at', 'new_checkpoint', 'keep_newest', 'checksums', 'damage', 'find_checkpoint']
+           'point_at', 'pointed_at', 'new_checkpoint', 'keep_newest', 'checksums', 'damage', 'find_checkpoint']
 
 # %% ../../nbs/runs/checkpoints.ipynb #cb6d2e73
 import contextlib
@@ -60,6 +60,14 @@ def point_at(run: Path, step: int) -> None:
     )
 
 
+def pointed_at(run: Path) -> int | None:
+    """The step in `latest_checkpoint.json`, whose checkpoint may since have been deleted."""
+    try:
+        return int(read_json(run / "latest_checkpoint.json")["step"])
+    except (FileNotFoundError, Damaged, KeyError):
+        return None
+
+
 @contextlib.contextmanager
 def new_checkpoint(run: Path, step: int, shared: Mapping[str, str] | None = None) -> Iterator[Path]:
     """Yield an empty folder to fill. `shared` has the checksums of other files that it needs."""
@@ -79,15 +87,20 @@ def new_checkpoint(run: Path, step: int, shared: Mapping[str, str] | None = None
     point_at(run, step)
 
 
-def keep_newest(run: Path, count: int) -> None:
-    """Remove all but the newest `count` checkpoints, unless none of those is whole. 0 keeps all."""
+def keep_newest(run: Path, count: int) -> int:
+    """Keep only the newest `count` checkpoints, if one of those is whole. Says how many went."""
     steps = saved_steps(run)
     old, kept = steps[:-count], reversed(steps[-count:])
-    if old and not all(damage(checkpoint_folder(run, step)) for step in kept):
-        for step in old:
-            shutil.rmtree(checkpoint_folder(run, step).rename(_fragment(run)))
+    if not old or all(damage(checkpoint_folder(run, step)) for step in kept):
+        return 0
+    for step in old:
+        shutil.rmtree(checkpoint_folder(run, step).rename(_fragment(run)))
+    return len(old)
 
 # %% ../../nbs/runs/checkpoints.ipynb #bdf50940
+_START_AGAIN = "start again with restart=True (-p restart true), which moves this run aside."
+
+
 def checksums(folder: Path) -> dict[str, str]:
     """The SHA-256 of each file that a checkpoint needs, by its path from the checkpoint."""
     sums = read_json(folder / "checksums.json", CHECKPOINT_FORMAT).get("sha256")
@@ -114,11 +127,18 @@ def find_checkpoint(run: Path, step: int | None = None) -> tuple[int, Path]:
     """The step and folder of a whole checkpoint. By default it is the newest that is whole."""
     steps = saved_steps(run)
     if not steps:
+        if pointed_at(run):
+            raise BadInput(
+                f"The checkpoints of {shown(run)} are gone. Restore them from a copy, or "
+                f"{_START_AGAIN}"
+            )
         raise BadInput(f"{shown(run)} has no checkpoint yet. Train it first.")
     if step is not None and step not in steps:
         listed = ", ".join(map(str, steps))
         raise BadInput(f"{shown(run)} has no checkpoint at step {step}. Choose from: {listed}.")
     faults: list[str] = []
+    if step is None and (latest := pointed_at(run) or 0) > steps[-1] == last_saved_step(run):
+        faults.append(f"The checkpoint of {shown(run)} at step {latest} is gone.")
     for tried in reversed(steps) if step is None else [step]:
         if not (fault := damage(folder := checkpoint_folder(run, tried))):
             if faults:
@@ -128,6 +148,5 @@ def find_checkpoint(run: Path, step: int | None = None) -> tuple[int, Path]:
     if step is not None and len(steps) > 1:
         raise BadInput(f"{faults[0]} Restore it from a copy, or choose another step.")
     raise BadInput(
-        f"{faults[0]} The run has no other that is whole. Restore it from a copy, or start again "
-        "with restart=True (-p restart true), which moves this run aside."
+        f"{faults[0]} The run has no other that is whole. Restore it from a copy, or {_START_AGAIN}"
     )

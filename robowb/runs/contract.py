@@ -81,6 +81,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[st
                 found[name] = f"{name} was edited: {_first_edit(old, new)}"
             else:
                 found[name] = f"{name} was {value_text(old)} and is now {value_text(new)}"
+                found[name] += ", which changes the schedule" if name == "steps" else ""
         elif name.startswith(("code.", "constant.", "compiled.")) or name in ("steps", "threads"):
             following[name] = f"{name} is {'new' if name in wanted else 'no longer used'}"
         else:

@@ -82,6 +82,8 @@ class RunFolder:
         if not _is_run(self.path):
             inside = [shown(run) for run in _runs_under(self.path)]
             advice = f"It holds runs, such as {inside[0]}." if inside else "Name a run's folder."
+            if self.path.parent.name == "checkpoints":
+                advice = f"Name the run, {shown(self.path.parents[1])}, and the step with --step."
             raise BadInput(
                 f"{shown(self.path)} is not a run: it lacks manifest.json or status.json. {advice}"
             )

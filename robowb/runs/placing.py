@@ -90,7 +90,18 @@ def automatic_folder(runs_dir: Path, name: str, wanted: Experiment) -> Path:
             others += [run] if run.manifest["contract"]["method"] == name else []
         except BadInput:
             continue
-    fitting = [run for run in others if REPLACED not in run.path.name and not wanted.obstacles(run)]
+
+    def unasked(run: RunFolder) -> dict[str, str]:
+        """A run whose rate was changed on the way is not a run at its last rate."""
+        return not_allowed(
+            {change["field"]: "" for change in run.manifest["changes"]}, wanted.allowed
+        )
+
+    fitting = [
+        run
+        for run in others
+        if REPLACED not in run.path.name and not wanted.obstacles(run) and not unasked(run)
+    ]
     if same := [run for run in fitting if not wanted.changes(run)]:
         return max(same, key=lambda run: last_saved_step(run.path)).path
     if len(fitting) > 1:
@@ -109,6 +120,8 @@ def automatic_folder(runs_dir: Path, name: str, wanted: Experiment) -> Path:
         changed = [field.removeprefix("method.") for field in wanted.changes(latest)]
         listed = ", ".join(changed[:6] or ["steps"]) + (" and more" if changed[6:] else "")
         advice = ""
+        if not changed and (history := list(unasked(latest))):
+            listed, advice = "its history", f" To continue that one, keep allow_change={history}."
         if changed == ["shards"] and "shards" in wanted.left_open:
             valid = divisors(latest.manifest["contract"]["shards"])
             advice = f" To continue that one, choose nproc from {valid}."
@@ -130,10 +143,12 @@ def continues(run: RunFolder, wanted: Experiment, resumed: bool = False) -> bool
     # Mending the fault that a run died of, before it saved any training, needs no permission.
     if run.status["state"] == "failed" and not done and not resumed:
         return False
-    choices = [
-        "To continue it as it was, undo the change.",
-        "To start a new run beside it, choose another `out`.",
-    ]
+    beside = (
+        "To try the change on a branch, add `out` (--out DIR)."
+        if resumed
+        else "To start a new run beside it, choose another `out`."
+    )
+    choices = ["To continue it as it was, undo the change.", beside]
     if done <= wanted.steps and not {"method", "init_from"} & obstacles.keys():
         names = [*wanted.allowed, *obstacles]
         choices += [

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..base.files import write_atomic
 from ..base.progress import note, shown
-from .checkpoints import checkpoint_folder, fragments, point_at, saved_steps
+from .checkpoints import checkpoint_folder, fragments, point_at, pointed_at, saved_steps
 from .metrics import keep_rows, sort_lines
 from .placing import free_name
 
@@ -43,6 +43,11 @@ def rewind(run: Path, step: int | None) -> None:
         (run / "damaged").mkdir(exist_ok=True)
         aside = folder.rename(free_name(run / "damaged" / folder.name))
         note(f"Moved the damaged checkpoint to {shown(aside)}.")
+    if (pointed_at(run) or 0) > (step or 0) and (run / "metrics.jsonl").exists():
+        # These rows had a checkpoint, and the steps that replace them may come out otherwise.
+        write_atomic(
+            free_name(run / "damaged/metrics-before-fallback"), (run / "metrics.jsonl").read_bytes()
+        )
     if step is not None:
         point_at(run, step)
     mend_metrics(run)
