@@ -78,9 +78,8 @@ def memory_advice(options: Options) -> str:
     else:
         advice = (
             f"Raise shards from {shards} to {2 * shards}: a rank then holds "
-            f"{-(-size // (2 * shards))} "
-            f"samples at a time and not {-(-size // shards)}, and the batch stays {size}. To go on "
-            "from a checkpoint that way, add allow_change=['shards']"
+            f"{-(-size // (2 * shards))} samples at a time and not {-(-size // shards)}, and the "
+            f"batch stays {size}. To go on from a checkpoint that way, add allow_change=['shards']"
         )
     others = ["precision='bf16'"] * (options.precision == "fp32")
     others += ["a larger gpu_memory_fraction"] * bool(options.gpu_memory_fraction)

@@ -54,9 +54,9 @@ class Prepared:
         if found := not_allowed(differences(theirs, self.contract()), allowed):
             raise BadInput(
                 "The method's data comes out differently in each process: "
-                f"{'; '.join(found.values())}. "
-                "Sort whatever is made from a set or a folder's listing, and seed any generator of "
-                "your own. To train on it all the same, set allow_change=['data']."
+                f"{'; '.join(found.values())}. Sort whatever is made from a set or a folder's "
+                "listing, and seed any generator of your own. To train on it all the same, set "
+                "allow_change=['data']."
             )
 
 # %% ../../nbs/engine/prepared.ipynb #b2f92dc9

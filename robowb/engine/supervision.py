@@ -12,6 +12,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.errors import BadInput, RunFailed
@@ -29,26 +30,19 @@ def _named(ranks: list[int]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
+@dataclass
 class Supervisor:
     """The launcher's side of a launch. `run` returns once the ranks have recorded their end."""
 
-    def __init__(
-        self,
-        task: Task,
-        exchange: Path,
-        torchrun: subprocess.Popen[bytes],
-        pulses: list[Pulse],
-        stop: StopRequest,
-    ) -> None:
-        self.task, self.exchange, self.torchrun, self.pulses, self.stop = (
-            task,
-            exchange,
-            torchrun,
-            pulses,
-            stop,
-        )
-        self.monitor = Monitor(pulses, 60 * task.settings.hang_minutes)
-        self._inbox, self._told = Inbox(exchange), set[str]()
+    task: Task
+    exchange: Path
+    torchrun: subprocess.Popen[bytes]
+    pulses: list[Pulse]
+    stop: StopRequest
+
+    def __post_init__(self) -> None:
+        self.monitor = Monitor(self.pulses, 60 * self.task.settings.hang_minutes)
+        self._inbox, self._told = Inbox(self.exchange), set[str]()
 
     def _relay(self) -> None:
         for message in self._inbox.take():
@@ -94,13 +88,13 @@ class Supervisor:
             raise RunFailed(
                 f"{_named(dead)} died without an error of its own: it was killed, or it crashed. "
                 f"{self.task.what_is_kept()} A crash leaves its stack in {self._log(dead[0])}. If "
-                "the "
-                "system killed it for lack of memory, use fewer workers or more shards."
+                "the system killed it for lack of memory, use fewer workers or more shards."
             )
-        if any(pulse.stage == Stage.LEFT_EARLY for pulse in self.pulses) and not self._first_own(
-            errors
-        ):
-            raise Abandoned(stop_asked(self.exchange))
+        if any(pulse.stage == Stage.LEFT_EARLY for pulse in self.pulses):
+            # torchrun also asks a failed rank's peers to stop. Then the error came first.
+            asked_at = (self.exchange / "stop").lstat().st_mtime
+            if all(error["time"] > asked_at for error in errors):
+                raise Abandoned(stop_asked(self.exchange))
         if not errors:
             log = self.task.path / "logs/torchrun.log"
             ending = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
@@ -113,11 +107,6 @@ class Supervisor:
             f"{shown(self.task.path / 'logs')}.\n"
             f"{first['traceback'].rstrip()}"
         )
-
-    def _first_own(self, errors: list[dict[str, object]]) -> bool:
-        """Whether an error came before the stop, which torchrun asks of a failed rank's peers."""
-        stopped = (self.exchange / "stop").lstat().st_mtime
-        return any(float(str(error["time"])) < stopped for error in errors)
 
     def run(self, on_status: Callable[[], None]) -> None:
         """Watch until all ranks have ended. Raises `Abandoned` for a stop that left no record."""

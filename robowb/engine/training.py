@@ -6,29 +6,26 @@
 __all__ = ['train']
 
 # %% ../../nbs/engine/training.ipynb #9f0fdb8e
-import dataclasses
 import shlex
-import time
-import traceback
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ..base.errors import BadInput, Stopped
 from ..base.extras import explain_missing_extras
-from ..base.files import plain, write_atomic, write_json
+from ..base.files import plain
 from ..base.job import current_job, tell
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
 from .calls import Call
 from .devices import torch_settings
-from .failures import explained
+from .failures import fail
 from .launch import launch
 from .learner import Learner
 from .loop import Loop
+from .manifest import write_manifest
 from .mirroring import mirrored
 from .origins import Origin
 from .planning import Plan, check_room, make_plan
@@ -38,57 +35,15 @@ from .shipping import Parcel, pack
 from .task import Task
 from .transfer import describe_keys
 from ..runs.checkpoints import find_checkpoint, keep_newest, last_saved_step, pointed_at
-from ..runs.folder import RUN_FORMAT, RunFolder, record_end, write_status
-from ..runs.launches import archive, change_history, changes_text
+from ..runs.folder import RunFolder, record_end, write_status
+from ..runs.launches import changes_text
 from ..runs.lock import hold, stop_requested
 from ..runs.metrics import sort_lines
 from ..runs.placing import move_aside, stored_run
-from ..runs.provenance import git_state, hardware, save_diff, versions
 from ..runs.recovery import mend_metrics, rewind
-from ..runs.stopping import STOP_REASON
 
 # %% ../../nbs/engine/training.ipynb #53502975
 type Watcher = Callable[[RunFolder], AbstractContextManager[Callable[[], None]]]
-
-
-def _write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
-    path, earlier, step = plan.path, plan.earlier, plan.start or 0
-    options, now = dataclasses.asdict(plan.options), time.strftime("%FT%T%z")
-    provenance = {"git": git_state() | {"diff": save_diff(path)}, "versions": versions()}
-    this_launch = {
-        "time": now,
-        "step": step,
-        "nproc": plan.options.nproc,
-        "host": hardware()["host"],
-        **provenance,
-    }
-    if plan.changes:
-        archive(path)
-    for name, content in origin.files.items():
-        write_atomic(path / "method" / name, content)
-    if (split := plan.prepared.method.split()) is not None:
-        write_json(path / "split.json", split)
-    (path / "logs").mkdir(exist_ok=True)
-    manifest = {
-        "format": RUN_FORMAT,
-        "id": uuid.uuid4().hex[:16],
-        "created": now,
-        # `git` and `versions` stay those of the first launch.
-        **provenance,
-        **earlier,
-        "hardware": hardware(),
-        "notebook": call.record["notebook"],
-        "call": call.record,
-        "parameters": call.record["parameters"] | origin.entry["config"] | options,
-        "options": options,
-        "contract": plan.contract,
-        "facts": plan.prepared.method.facts,
-        "method": origin.entry,
-        "model": earlier.get("model", {}) | plan.model,
-        "launches": [*earlier.get("launches", []), this_launch],
-        "changes": change_history(earlier, plan.contract, list(plan.changes), step),
-    }
-    write_json(path / "manifest.json", manifest)
 
 
 def _mention_changes(manifest: Mapping[str, Any]) -> None:
@@ -110,7 +65,7 @@ def _announce(run: RunFolder, plan: Plan) -> None:
 
 
 def _is_done(plan: Plan, origin: Origin) -> bool:
-    """Whether the folder already holds this very result, with its weights."""
+    """Whether the folder already holds this very result."""
     if not plan.earlier or plan.changes:
         return False
     run, stored = RunFolder(plan.path), plan.earlier["method"]
@@ -152,34 +107,12 @@ def _run_loop(
                 launch(task, parcel, stop, on_status)
             else:
                 with torch_settings(task.options) as device, origin.networks_restored():
-                    Loop(
-                        task, Learner(plan.prepared, task.options, Ranks(device)), stop, on_status
-                    ).run()
+                    learner = Learner(plan.prepared, task.options, Ranks(device))
+                    Loop(task, learner, stop, on_status).run()
         except Abandoned as reason:
             record_end(task.path, "stopped", str(reason))
         except BaseException as error:
-            _fail(task, error)
-
-
-def _fail(task: Task, error: BaseException) -> NoReturn:
-    """Record why a launch ended, and raise that: as one message, if it has a known cure."""
-    known = explained(error, task)
-    if isinstance(error, KeyboardInterrupt):
-        record_end(task.path, "stopped", "interrupted twice")
-    elif known:
-        lines = str(known).strip().splitlines()
-        record_end(
-            task.path, "failed", lines[-1] if lines[1:] else lines[0].partition(". ")[0].rstrip(".")
-        )
-    else:
-        record_end(
-            task.path, "failed", f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")
-        )
-    if known is None or known is error:
-        raise error
-    # Its frames hold the tensors that filled the memory, and a kernel keeps its last error.
-    traceback.clear_frames(error.__traceback__)
-    raise known from None
+            fail(task, error)
 
 
 def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Watcher) -> None:
@@ -192,7 +125,7 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
     check_room(plan)
     if plan.replaces:
         move_aside(path)
-    with hold(path), stop.watching(lambda: STOP_REASON if stop_requested(path) else None):
+    with hold(path), stop.watching(lambda: stop_requested(path)):
         if (run.manifest if (run := stored_run(path)) else {}) != plan.earlier:
             raise BadInput(
                 f"Another process has just trained {shown(path)}. Run this again to go on from "
@@ -201,12 +134,12 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
         try:
             write_status(path, "running", plan.start or 0, options.steps, phase="starting")
             rewind(path, plan.start)
-            _write_manifest(plan, origin, call)
+            write_manifest(plan, origin, call)
             tell("run", path=path)
             _announce(RunFolder(path), plan)
             _run_loop(task, plan, origin, parcel, stop, watch)
         except BaseException as error:
-            _fail(task, error)
+            fail(task, error)
 
 
 def train(origin: Origin, call: Call, watch: Watcher) -> Path:
@@ -229,8 +162,7 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
         same = "the same cell or command again" + " without restart" * plan.options.restart
         raise Stopped(
             f"{shown(plan.path)} is saved at step {last_saved_step(plan.path)} of "
-            f"{status['steps']} "
-            f"({status['reason']}). To continue, run {same}, or: robowb resume "
+            f"{status['steps']} ({status['reason']}). To continue, run {same}, or: robowb resume "
             f"{shlex.quote(shown(plan.path))}"
         )
     return plan.path

@@ -6,7 +6,6 @@
 __all__ = ['find_weights', 'take_weights', 'describe_keys']
 
 # %% ../../nbs/engine/transfer.ipynb #8b15b952
-import os
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..base.errors import BadInput
-from ..base.files import digest
+from ..base.files import absolute, digest
 from ..base.progress import shown
 from ..data.digests import content_digest
 from .state import frozen_weights
@@ -24,7 +23,7 @@ from ..runs.folder import RunFolder
 # %% ../../nbs/engine/transfer.ipynb #4cf66005
 def find_weights(given: str) -> tuple[Path, str]:
     """The checkpoint or file that `init_from` names, and a digest of its weights."""
-    path = Path(os.path.abspath(os.path.expanduser(given)))
+    path = absolute(given)
     if path.name == "model.safetensors" and (path.parent / "checksums.json").exists():
         path = path.parent
     if path.is_file():

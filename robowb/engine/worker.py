@@ -26,7 +26,6 @@ from ..base.stopping import StopRequest, stop_on_signals
 from .pulse import Pulse, Stage
 from .task import Task
 from ..runs.lock import hold_as_rank, stop_requested
-from ..runs.stopping import STOP_REASON
 
 # %% ../../nbs/engine/worker.ipynb #b09b88c2
 # The launcher judges who is hung, and knows that an evaluation may be long. torch must not.
@@ -43,8 +42,7 @@ def _keep_watch(task: Task, exchange: Path, pulse: Pulse, stop: StopRequest) -> 
         if orphaned := _launcher_is_gone(0.1):
             stop.ask("its launcher ended")
             time.sleep(0.1)
-        if stop_requested(task.path):
-            stop.ask(STOP_REASON)
+        stop.ask(stop_requested(task.path))
         if stop.reason:
             ask_to_stop(exchange, stop.reason)
             nothing_to_save = pulse.stage == Stage.STARTING

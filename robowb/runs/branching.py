@@ -16,7 +16,7 @@ from typing import Any
 
 from ..base.disk import lack_of_room
 from ..base.errors import BadInput
-from ..base.files import read_json, sync, to_json, write_atomic, write_json
+from ..base.files import absolute, read_json, sync, to_json, write_atomic, write_json
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.values import listed_names
@@ -28,6 +28,7 @@ from .placing import stored_run
 
 # %% ../../nbs/runs/branching.ipynb #9a20db05
 _COPIED = ("frozen.safetensors", "split.json", "git*.diff")
+_LAUNCH_EVENTS = ("start", "stopped", "finished", "wandb")
 
 
 def _manifest(parent: RunFolder, then: Path, step: int) -> dict[str, Any]:
@@ -63,7 +64,9 @@ def _copy(parent: RunFolder, step: int, out: Path) -> None:
     ):
         raise BadInput(lack)
 
-    rows = [row for row in parent.rows() if row["step"] <= step and row.get("event") != "finished"]
+    rows = [row for row in parent.rows() if row["step"] <= step]
+    # How the parent's launches began and ended at that step is no part of the branch.
+    rows = [row for row in rows if row["step"] < step or row.get("event") not in _LAUNCH_EVENTS]
     with hold(out):
         for file, place in files.items():
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +97,7 @@ def _branch(
             )
         yield parent
         return
-    path = Path(os.path.abspath(os.path.expanduser(out)))
+    path = absolute(out)
     if there := stored_run(path):
         origin = there.manifest.get("branched_from", {})
         is_branch = origin.get("id") == parent.manifest["id"] and step in (None, origin["step"])

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..base.disk import full_disk
 from ..base.errors import BadInput, check_names, suggestion
-from ..base.files import Damaged, read_json, to_json, write_json
+from ..base.files import Damaged, absolute, read_json, to_json, write_json
 from ..base.progress import shown
 from ..base.settings import settings
 from .checkpoints import last_saved_step, saved_steps
@@ -29,7 +29,7 @@ REPLACED = ".replaced-"  # in the name of a run that has been moved aside
 
 def _locate(given: str | os.PathLike[str]) -> Path:
     """The folder that the user means: a path, or a name inside the runs folder."""
-    path = Path(os.path.abspath(os.path.expanduser(given)))
+    path = absolute(given)
     if path.exists():
         return path
     runs_dir = settings().runs_dir
