@@ -106,3 +106,10 @@ def children_left():
     """This process's descendants, apart from the helpers that multiprocessing keeps for good."""
     children = psutil.Process().children(recursive=True)
     return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
+
+
+def signal_every_process(command, number):
+    """Signal all that a started command has become, as a scheduler does."""
+    for process in command.family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

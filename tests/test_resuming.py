@@ -14,6 +14,7 @@ from commands import (
     ends,
     files_of,
     outputs,
+    signal_every_process,
     started,
     step_of,
     wait_until,
@@ -37,8 +38,7 @@ def test_babyai_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits():
         ROBOWB, "run", "babyai", *words, "-p", "steps", "1e7", "--nproc", 2, "--out", "run"
     ) as command:
         wait_until(lambda: step_of("run") > 0)
-        for process in command.family():
-            process.send_signal(signal.SIGUSR1)
+        signal_every_process(command, signal.SIGUSR1)
         ends(command, 75)
     first = robowb.Run("run").status["step"]
     with started(ROBOWB, "resume", "run", "--nproc", 1) as command:

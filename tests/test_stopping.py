@@ -15,6 +15,7 @@ from commands import (
     ROBOWB,
     call,
     ends,
+    signal_every_process,
     started,
     step_of,
     wait_until,
@@ -69,8 +70,7 @@ def test_a_signal_saves_the_run_and_leaves_no_process(notebook, number, whom, re
     with started(ROBOWB, "run", notebook) as command:
         wait_until(lambda: step_of("run") > 0)
         if whom == "every process":
-            for process in command.family():
-                process.send_signal(number)
+            signal_every_process(command, number)
             assert "robowb resume run" in ends(command, 75)
         else:
             # The same signal ends the `tee`, or the terminal, that the command prints to.
@@ -139,6 +139,24 @@ def test_stop_reaches_a_command_that_is_still_collecting(notebook, monkeypatch):
         assert "before any training" in call(ROBOWB, "stop", "run").stdout
         assert "(robowb stop)" in ends(command, 75)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("deaf", [False, True])
+def test_a_cell_that_does_not_train_is_interrupted_and_if_need_be_killed(deaf):
+    cell = f"""
+import signal, time
+{"signal.signal(signal.SIGINT, signal.SIG_IGN)" if deaf else ""}
+try:
+    open("waiting", "w").close()
+    time.sleep(1000)
+finally:
+    open("cleaned_up", "w").close()
+"""
+    with started(ROBOWB, "run", write_notebook("mine.ipynb", "", cell)) as command:
+        wait_until(Path("waiting").exists)
+        command.terminate()
+        assert "was interrupted" in ends(command, 75)
+    assert Path("cleaned_up").exists() != deaf
 
 
 def test_a_script_is_stopped_by_a_signal_to_its_group_and_shown_when_it_is_not_running():

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 
-from .job import stop_asked
+from .job import heed_stop
 from .processes import repeating
 
 # %% ../../nbs/base/stopping.ipynb #e48ba1b5
@@ -80,8 +80,7 @@ def stop_on_signals(second_leaves: bool = True) -> Iterator[StopRequest]:
             if second_leaves and interrupts[-1] - interrupts[0] > _SECONDS_OF_ECHO:
                 raise KeyboardInterrupt
         request.ask(
-            stop_asked()
-            or ("interrupt" if number == signal.SIGINT else signal.Signals(number).name)
+            heed_stop() or ("interrupt" if number == signal.SIGINT else signal.Signals(number).name)
         )
         request._interrupt()
 
@@ -91,7 +90,7 @@ def stop_on_signals(second_leaves: bool = True) -> Iterator[StopRequest]:
     numbers = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
     before = {n: signal.signal(n, handle) for n in numbers if request._gets_signals}
     try:
-        with request.watching(stop_asked):
+        with request.watching(heed_stop):
             yield request
     finally:
         request._gets_signals = False

@@ -27,7 +27,7 @@ from ..base.disk import full_disk
 from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.extras import install_advice
 from ..base.files import write_json
-from ..base.job import JOB_VARIABLE, Inbox, ask_to_stop, stop_asked
+from ..base.job import JOB_VARIABLE, Inbox, ask_to_stop, stop_asked, stop_heard
 from ..base.locks import private_folder
 from ..base.processes import kill_family
 from .notebooks import Notebook
@@ -85,7 +85,7 @@ class Execution:
         self.inbox, self.output = Inbox(self._folder), self._folder / "output.ipynb"
         self.error: Explained | None = None
         self._manager: Any = None
-        self._in_cell = self._stopping = False
+        self._in_cell = self._stopping = self._interrupted = False
         # An event, because a Ctrl-C during `Thread.join` makes a living thread count as ended.
         self._ended = threading.Event()
         threading.Thread(target=self._execute, daemon=True).start()
@@ -168,11 +168,20 @@ class Execution:
         """Why it has been asked to stop, by `stop` or by another command."""
         return stop_asked(self._folder)
 
+    @property
+    def heard(self) -> bool:
+        """Whether a `fit` in the kernel has taken up the request to stop."""
+        return stop_heard(self._folder)
+
     def stop(self, reason: str) -> None:
-        """Make a run save and leave, interrupt any other cell, and start no more."""
-        first, self._stopping = not self._stopping, True
+        """Make a run save and leave, and start no more cells."""
+        self._stopping = True
         ask_to_stop(self._folder, reason)
-        if first and self._in_cell and (kernel := self._kernel()):
+
+    def interrupt(self) -> None:
+        """Interrupt the cell that is running, once. If it is just ending, its reply may be lost."""
+        if self._in_cell and not self._interrupted and (kernel := self._kernel()):
+            self._interrupted = True
             with contextlib.suppress(ProcessLookupError):
                 os.kill(kernel, signal.SIGINT)
 

@@ -11,6 +11,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
@@ -162,6 +163,11 @@ class Batches(Dataset[Batch]):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         try:
             yield from started
+        except (OSError, EOFError) as error:
+            # torch's own words for a dead worker come only if no batch was being fetched from it.
+            if wait([worker.sentinel for worker in started._workers], timeout=1):  # type: ignore[attr-defined]
+                raise RuntimeError("DataLoader worker exited unexpectedly") from error
+            raise
         finally:
             # A kernel keeps its last error's frames, and with them the iterator and its workers.
             started._shutdown_workers()  # type: ignore[attr-defined]

@@ -41,7 +41,7 @@ def explained(error: BaseException, task: Task) -> Explained | None:
         where = "The GPU" if isinstance(error, torch.OutOfMemoryError) else "The machine"
         when = f" on asking for {asked[1]}" if asked else ""
         return RunFailed(f"{where} ran out of memory{when}. {memory_advice(task.options)}")
-    if re.match(r"DataLoader worker \(pid", text):
+    if text.startswith("DataLoader worker "):
         return RunFailed(
             "A loader worker died: it was killed, or it crashed. If the system is short of memory, "
             f"use fewer workers. {task.what_is_kept()}"
