@@ -1067,6 +1067,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'robowb/runs/placing.py'),
                                      'robowb.runs.placing.automatic_folder': ( 'runs/placing.html#automatic_folder',
                                                                                'robowb/runs/placing.py'),
+                                     'robowb.runs.placing.check_continuable': ( 'runs/placing.html#check_continuable',
+                                                                                'robowb/runs/placing.py'),
                                      'robowb.runs.placing.continues': ('runs/placing.html#continues', 'robowb/runs/placing.py'),
                                      'robowb.runs.placing.free_name': ('runs/placing.html#free_name', 'robowb/runs/placing.py'),
                                      'robowb.runs.placing.move_aside': ('runs/placing.html#move_aside', 'robowb/runs/placing.py'),

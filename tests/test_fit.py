@@ -188,3 +188,14 @@ def test_a_later_format_is_refused():
     Path("run/manifest.json").write_text(json.dumps(manifest | {"format": 99}))
     with pytest.raises(robowb.BadInput, match="Upgrade robowb"):
         robowb.fit(Line(), out="run", **SHORT)
+
+
+def test_a_run_with_no_recorded_call_is_read_but_not_continued():
+    run = robowb.fit(Line(), out="run", **SHORT)
+    kept = {k: v for k, v in run.manifest.items() if k not in ("call", "changes", "launches", "id")}
+    Path("run/manifest.json").write_text(json.dumps(kept))
+    assert run.load()[1].weight.item() == run.result["metrics"]["weight"]
+    for attempt in (run.resume, lambda: robowb.fit(Line(), out="run", **SHORT)):
+        with pytest.raises(robowb.BadInput, match="read but not continued"):
+            attempt()
+    assert robowb.fit(Line(), out="run", restart=True, **SHORT).manifest["call"]

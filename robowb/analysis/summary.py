@@ -76,7 +76,7 @@ def provenance(run: RunFolder) -> dict[str, Any]:
     manifest = run.manifest
     git, launches = manifest["git"], [row for row in run.rows("event") if row["event"] == "start"]
     commit = git["commit"] and git["commit"] + (
-        f", with the changes in {git['diff']}" if git["dirty"] else ""
+        f", with the changes in {git.get('diff', 'no saved diff')}" if git["dirty"] else ""
     )
     parent = manifest.get("branched_from")
     return {

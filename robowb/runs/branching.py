@@ -24,7 +24,7 @@ from .checkpoints import checkpoint_folder, find_checkpoint, point_at, step_name
 from .folder import RunFolder, write_status
 from .launches import as_it_was, changes_text
 from .lock import hold, is_held
-from .placing import stored_run
+from .placing import check_continuable, stored_run
 
 # %% ../../nbs/runs/branching.ipynb #9a20db05
 _COPIED = ("frozen.safetensors", "split.json", "git*.diff")
@@ -129,6 +129,7 @@ def to_resume(
     changes: Mapping[str, Any],
 ) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
     """The run to continue, and its changes. To change something is what a branch is for."""
+    check_continuable(parent)
     with _branch(parent, step, out) as run:
         allowed = [*listed_names(changes.get("allow_change")), *changes]
         yield (

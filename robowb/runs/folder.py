@@ -94,7 +94,7 @@ class RunFolder:
     @property
     def manifest(self) -> dict[str, Any]:
         """What the run was started with: parameters, contract, commit, versions and hardware."""
-        return read_json(self.path / "manifest.json", RUN_FORMAT)
+        return {"changes": [], **read_json(self.path / "manifest.json", RUN_FORMAT)}
 
     @property
     def status(self) -> dict[str, Any]:
