@@ -182,7 +182,7 @@ def configure[M: "Method"](
     """
     from robowb.batch.injected import check_injected
     from robowb.engine.method import accepted_names
-    from robowb.engine.options import OPTION_TYPES, read_options
+    from robowb.engine.options import OPTION_TYPES, options_among, read_options
     from robowb.engine.planning import check_early
 
     history = shell().history_manager.input_hist_parsed if shell() else []
@@ -194,7 +194,7 @@ def configure[M: "Method"](
             )
     given = {name: value for name, value in variables.items() if value is not None}
     try:
-        options = read_options({name: given[name] for name in OPTION_TYPES if name in given})
+        options = read_options(options_among(given))
     except BadInput as error:
         raise BadInput(
             f"{error} Options are taken from the notebook's variables of those names."

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from .curves import finish_axis
 from .display import COLOURS, Plot, legend, panels
 from ..base.progress import note
-from ..runs.checkpoints import checkpoint_folder, damage
+from ..runs.checkpoints import FROZEN_FILE, checkpoint_folder, damage
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/analysis/weights.ipynb #b16847d8
@@ -47,7 +47,7 @@ def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
     frozen = {}
     # Damage to this file shows below, as damage to each checkpoint.
     with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
-        frozen = dict(read_weights(run.path / "frozen.safetensors"))
+        frozen = dict(read_weights(run.path / FROZEN_FILE))
     for index in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round()):
         if fault := damage(folder := checkpoint_folder(run.path, step := steps[int(index)])):
             note(f"Warning: the checkpoint at step {step} is left out, because {fault}.")

@@ -19,7 +19,7 @@ from ..base.files import plain
 from ..base.progress import shown
 from .notebooks import Notebook, open_notebook, shipped
 from .running import Job
-from ..engine.options import OPTION_TYPES, read_options
+from ..engine.options import OPTION_TYPES, options_among, read_options
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/batch/resuming.ipynb #fbf467d8
@@ -59,17 +59,13 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
         for name, value in changes.items()
         if name in declared or name not in OPTION_TYPES
     }
-    options = {
-        "restart": False,
-        **{k: v for k, v in changes.items() if k in OPTION_TYPES},
-        "out": run.path,
-    }
+    options = {"restart": False, **options_among(changes), "out": run.path}
     return Job(notebook, parameters, resume={"fit": call["fit"], "options": options}, out=run.path)
 
 
 def resuming_job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     """The job that continues `run`, with some parameters changed."""
-    read_options({name: value for name, value in changes.items() if name in OPTION_TYPES})
+    read_options(options_among(changes))
     manifest = run.manifest
     name, file = manifest["notebook"], manifest["call"]["file"]
     if file and name in shipped("train"):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.job import current_job
-from .options import OPTION_TYPES, read_options
+from .options import options_among, read_options
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/calls.ipynb #568356a1
@@ -64,7 +64,6 @@ def new_call(options: Mapping[str, Any]) -> Call:
 def repeated_call(run: RunFolder, changes: Mapping[str, Any]) -> Call:
     """The call that a run has recorded, with some changes."""
     record = run.manifest["call"]
-    own = {name: value for name, value in changes.items() if name in OPTION_TYPES}
-    given = read_options(record["options"] | own | {"out": run.path})
+    given = read_options(record["options"] | options_among(changes) | {"out": run.path})
     record |= {"options": lasting(given), "parameters": record["parameters"] | lasting(changes)}
     return Call(given, record, True, _began())

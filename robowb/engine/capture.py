@@ -102,8 +102,10 @@ class Capture:
 
     def _identity(self, value: Any, expression: str) -> Any:
         """A value as the contract shows it, given its expression in the program."""
-        if is_literal(value) or isinstance(value, PurePath):
-            return str(value) if isinstance(value, PurePath) else value
+        if isinstance(value, PurePath):
+            return str(value)
+        if is_literal(value):
+            return value
         return (
             self._describe(value)
             if expression.startswith(("stored_array", "not_stored"))

@@ -20,7 +20,13 @@ from .devices import threads
 from .learner import new_model
 from .method import Method
 from .saver import same_bytes
-from ..runs.checkpoints import FROZEN, checkpoint_folder, checksums, last_saved_step
+from robowb.runs.checkpoints import (
+    FROZEN,
+    FROZEN_FILE,
+    checkpoint_folder,
+    checksums,
+    last_saved_step,
+)
 
 # %% ../../nbs/engine/inspection.ipynb #cbed8c30
 def build(method: Method, seed: int) -> nn.Module:
@@ -53,7 +59,7 @@ def frozen_digest(method: Method, model: nn.Module, seed: int) -> str | None:
 
 def mend_frozen(run: Path, model: nn.Module) -> None:
     """Write a damaged `frozen.safetensors` again, if the untrained model gives its very bytes."""
-    folder, file = checkpoint_folder(run, last_saved_step(run)), run / "frozen.safetensors"
+    folder, file = checkpoint_folder(run, last_saved_step(run)), run / FROZEN_FILE
     try:
         expected = checksums(folder).get(FROZEN)
     except (OSError, BadInput):

@@ -55,7 +55,7 @@ def _environment(exchange: Path, task: Task) -> dict[str, str]:
 
 
 def launch(task: Task, parcel: Parcel, stop: StopRequest, on_status: Callable[[], None]) -> None:
-    """Run the ranks until they end. A stop that they could not record is recorded here."""
+    """Run the ranks until they end. Raises `Abandoned` for a stop that they could not record."""
     with private_folder("ranks") as exchange, (task.path / "logs/torchrun.log").open("ab") as log:
         (exchange / "task").write_bytes(pickle.dumps(task))
         (exchange / "parcel").write_bytes(pickle.dumps(parcel))

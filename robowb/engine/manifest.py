@@ -24,11 +24,12 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
     path, earlier, step = plan.path, plan.earlier, plan.start or 0
     options, now = dataclasses.asdict(plan.options), time.strftime("%FT%T%z")
     provenance = {"git": git_state() | {"diff": save_diff(path)}, "versions": versions()}
+    machine = hardware()
     this_launch = {
         "time": now,
         "step": step,
         "nproc": plan.options.nproc,
-        "host": hardware()["host"],
+        "host": machine["host"],
         **provenance,
     }
     if plan.changes:
@@ -45,7 +46,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         # `git` and `versions` stay those of the first launch.
         **provenance,
         **earlier,
-        "hardware": hardware(),
+        "hardware": machine,
         "notebook": call.record["notebook"],
         "call": call.record,
         "parameters": call.record["parameters"] | origin.entry["config"] | options,

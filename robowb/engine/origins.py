@@ -25,7 +25,7 @@ from .method import Method, check_method, declared_fields, is_shipped
 from .options import OPTION_TYPES
 from .pruning import training_contract
 from .stored import method_entry, method_files, restore_method, unedited_files
-from ..runs.contract import names_data, names_file, normal_value
+from ..runs.contract import names_data, normal_value, path_or_value
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/origins.ipynb #b660540a
@@ -117,7 +117,7 @@ def with_files(contract: Mapping[str, Any]) -> dict[str, Any]:
     """The contract, with what its paths lead to now."""
     found = dict(contract)
     for name, value in contract.items():
-        text = value["path"] if names_file(value) else value
+        text = path_or_value(value)
         if not (name.startswith(("method.", "constant.")) and isinstance(text, str)):
             continue
         if os.path.isfile(path := os.path.expanduser(text)) and os.access(path, os.R_OK):

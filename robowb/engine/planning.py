@@ -128,8 +128,12 @@ def _look_at_model(plan: Plan, model: nn.Module) -> None:
     """Find the checkpoint to go on from, and refuse weights that the model cannot take."""
     options = plan.options
     if plan.earlier and saved_steps(plan.path):
-        mend_frozen(plan.path, model)
-        plan.start, folder = find_checkpoint(plan.path)
+        try:
+            plan.start, folder = find_checkpoint(plan.path)
+        except BadInput:
+            # Damage to the frozen weights shows as damage to every checkpoint.
+            mend_frozen(plan.path, model)
+            plan.start, folder = find_checkpoint(plan.path)
         if plan.changes:
             load_state(folder, model, new_optimizer(plan.prepared.method, model, options.lr))
     elif options.init_from:

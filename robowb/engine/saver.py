@@ -23,6 +23,7 @@ from .state import Snapshot, frozen_weights
 from .task import Task
 from robowb.runs.checkpoints import (
     FROZEN,
+    FROZEN_FILE,
     checkpoint_folder,
     checksums,
     keep_newest,
@@ -114,7 +115,7 @@ class Saver:
                 k: snapshot.model[k] for k, trained in snapshot.trained.items() if not trained
             }
         ):
-            save_file(frozen, file := path / "frozen.safetensors")
+            save_file(frozen, file := path / FROZEN_FILE)
             sync(file)
             self._shared, self._frozen = {FROZEN: file_digest(file)}, load_file(file)
             snapshot = self._changed(snapshot)

@@ -16,18 +16,25 @@ from typing import Any
 
 from ..base.disk import lack_of_room
 from ..base.errors import BadInput
-from ..base.files import absolute, read_json, sync, to_json, write_atomic, write_json
+from ..base.files import absolute, read_json, sync, write_json
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.values import listed_names
-from .checkpoints import checkpoint_folder, find_checkpoint, point_at, step_name
+from robowb.runs.checkpoints import (
+    FROZEN_FILE,
+    checkpoint_folder,
+    find_checkpoint,
+    point_at,
+    step_name,
+)
 from .folder import RunFolder, write_status
 from .launches import as_it_was, changes_text
 from .lock import hold, is_held
+from .metrics import write_rows
 from .placing import check_continuable, stored_run
 
 # %% ../../nbs/runs/branching.ipynb #9a20db05
-_COPIED = ("frozen.safetensors", "split.json", "git*.diff")
+_COPIED = (FROZEN_FILE, "split.json", "git*.diff")
 _LAUNCH_EVENTS = ("start", "stopped", "finished", "wandb")
 
 
@@ -71,7 +78,7 @@ def _copy(parent: RunFolder, step: int, out: Path) -> None:
         for file, place in files.items():
             place.parent.mkdir(parents=True, exist_ok=True)
             sync(shutil.copyfile(file, place))
-        write_atomic(out / "metrics.jsonl", "".join(to_json(row) + "\n" for row in rows))
+        write_rows(out / "metrics.jsonl", rows)
         point_at(out, step)
         write_status(out, "stopped", step, manifest["options"]["steps"], reason="branched")
         # The manifest makes the folder a run, so it comes last.
