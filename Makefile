@@ -1,6 +1,6 @@
 # Each target installs what it needs into .venv first.
 BIN := .venv/bin
-EXTRAS ?=
+EXTRAS ?= lerobot
 M ?= babyai
 KILLS ?= 40
 SEED ?= 0
@@ -11,7 +11,7 @@ B ?= saving
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
 
-setup: ## only install; add extras with EXTRAS="lab lerobot"
+setup: ## only install; add extras with EXTRAS="lab transformers"
 	@scripts/setup.sh $(EXTRAS)
 
 demo: setup ## collect data, train BabyAI's four learning rules, and write a report

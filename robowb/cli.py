@@ -21,10 +21,6 @@ from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 # %% ../nbs/cli.ipynb #0a852550
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if flag := re.match(r"unrecognized arguments: --([\w-]+)", message):
-            message += (
-                f". A notebook's parameter is set with `-p {flag[1].replace('-', '_')} VALUE`"
-            )
         raise BadInput(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
 
@@ -41,13 +37,97 @@ def _add_values(command: argparse.ArgumentParser, meaning: str) -> None:
     )
 
 
+def _add_data_commands(data: argparse.ArgumentParser) -> None:
+    commands = data.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(name: str, meaning: str, path_needed: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=meaning, description=f"{meaning[0].upper()}{meaning[1:]}."
+        )
+        command.set_defaults(module="data_commands", function=name)
+        command.add_argument(
+            "path",
+            nargs=None if path_needed else "?",
+            metavar="PATH",
+            help="a dataset's folder or file, or its Hugging Face id",
+        )
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        choice = command.add_argument_group("what to read")
+        choice.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the Hub")
+        choice.add_argument(
+            "--episodes", metavar="IDS", help="only the episodes with these ids, such as 0,2,5-9"
+        )
+        choice.add_argument("--exclude", metavar="IDS", help="all episodes but these")
+        choice.add_argument(
+            "--camera",
+            dest="cameras",
+            action="append",
+            metavar="NAME",
+            help="only this camera; may be repeated",
+        )
+        for part in ("state", "action"):
+            choice.add_argument(
+                f"--{part}",
+                action="append",
+                metavar="COLUMN",
+                help=f"the {part}'s column; repeat it to join several",
+            )
+        choice.add_argument(
+            "--fps", metavar="N", help="the frame rate, if the dataset gives none or a wrong one"
+        )
+        return command
+
+    add("info", "show what a dataset holds")
+
+    command = add("check", "find what will hurt training; exits 2 if episodes are unreadable")
+    command.add_argument("--quick", action="store_true", help="do not decode every frame")
+
+    caching = add(
+        "cache", "decode a dataset's frames into the cache; without PATH, list the cache", False
+    )
+    actions = caching.add_mutually_exclusive_group()
+    actions.add_argument(
+        "--list", action="store_true", help="only list the entries, of PATH if it is given"
+    )
+    actions.add_argument(
+        "--clear", action="store_true", help="remove the entries, of PATH if it is given"
+    )
+
+    converting = add("convert", "write a dataset in another format")
+    converting.add_argument(
+        "--to", required=True, metavar="FORMAT", help="lerobot (v3.0), hdf5 (flat) or webdataset"
+    )
+    converting.add_argument(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="a new folder; for hdf5, also a file ending in .h5",
+    )
+    converting.add_argument(
+        "--codec",
+        metavar="NAME",
+        help="for lerobot av1 (the default), h264 or png; for webdataset png (the default) or jpeg",
+    )
+    converting.add_argument(
+        "--chunk", metavar="N", help="for webdataset, the actions in each sample; by default 16"
+    )
+    for command in (caching, converting):
+        command.add_argument(
+            "--size", metavar="SIZE", help="resize the frames: one side, or HEIGHTxWIDTH"
+        )
+        command.add_argument(
+            "--skip-bad", action="store_true", help="leave out unreadable episodes, and say which"
+        )
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = _Parser(
         prog="robowb",
-        description="Train notebooks in batch, and look at their runs.",
+        description="Train notebooks in batch, and look at their runs and their data.",
         epilog="Exit codes: 0 finished, 1 failed, 2 bad input, 75 stopped and resumable.",
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.set_defaults(module="commands")
     commands = parser.add_subparsers(metavar="COMMAND")
 
     def add(name: str, function: str, meaning: str) -> argparse.ArgumentParser:
@@ -126,6 +206,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="by default report.html in the one folder named, or else here",
     )
 
+    _add_data_commands(add("data", "", "look at a dataset, check it, cache it or convert it"))
+
     command = add("new", "new", "write a training notebook with a small method of your own")
     command.add_argument("name", metavar="NAME", help="the notebook's name or path")
     return parser, list(commands.choices)
@@ -150,7 +232,20 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             value = words[index + 2] if index + 2 < len(words) else ""
             if value[:1] == "-" and value[1:2] in set("0123456789."):
                 marked[index + 2] = f"\0{value}"
-    return parser.parse_args(marked)
+    arguments, unknown = parser.parse_known_args(marked)
+    if unknown:
+        flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None
+        advice = (
+            f" A notebook's parameter is set with `-p {flag[1].replace('-', '_')} VALUE`."
+            if flag
+            else ""
+        )
+        command = [word for word in words[: 1 + (words[0] == "data")] if word[:1] != "-"]
+        raise BadInput(
+            f"unrecognized arguments: {' '.join(unknown)}.{advice} See "
+            f"`{' '.join(['robowb', *command])} --help`."
+        )
+    return arguments
 
 # %% ../nbs/cli.ipynb #00f7ee88
 def _complain(text: str, code: int) -> int:
@@ -192,7 +287,9 @@ def main() -> int:
         if arguments.version:
             print(f"robowb {importlib.import_module('robowb').__version__}")
         else:
-            getattr(importlib.import_module("robowb.commands"), arguments.function)(arguments)
+            getattr(importlib.import_module(f"robowb.{arguments.module}"), arguments.function)(
+                arguments
+            )
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

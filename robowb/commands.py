@@ -10,14 +10,14 @@ import argparse
 import contextlib
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .api import Run
 from .base.errors import BadInput
 from .base.files import to_json
-from .base.progress import note, shown
+from .base.progress import note, print_columns, shown
 from .base.settings import settings
 from .batch.new import new_notebook
 from .batch.notebooks import open_notebook, shipped
@@ -33,19 +33,6 @@ if TYPE_CHECKING:
     from robowb.batch.running import Job
 
 # %% ../nbs/commands.ipynb #fc6962bb
-def _print_columns(rows: Sequence[Sequence[Any]]) -> None:
-    """Print aligned columns. A control character in a name is shown, and not obeyed."""
-    cells = [
-        ["".join(c if c.isprintable() else repr(c)[1:-1] for c in str(v)) for v in row]
-        for row in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
-
-
 def _print_metrics(metrics: Mapping[str, Any]) -> None:
     def text(value: Any) -> str:
         return (
@@ -56,7 +43,7 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
             else str(value)
         )
 
-    _print_columns([("", name, text(value)) for name, value in headline_first(metrics).items()])
+    print_columns([("", name, text(value)) for name, value in headline_first(metrics).items()])
 
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -144,7 +131,7 @@ def stop(arguments: argparse.Namespace) -> None:
 def list_notebooks(arguments: argparse.Namespace) -> None:
     """Print the shipped training notebooks, or one notebook's parameters."""
     if not arguments.notebook:
-        _print_columns([(name, open_notebook(name).title) for name in shipped("train")])
+        print_columns([(name, open_notebook(name).title) for name in shipped("train")])
         note("`robowb list NOTEBOOK` shows parameters. `robowb new NAME` starts one of your own.")
         return
     notebook = open_notebook(arguments.notebook)
@@ -156,7 +143,7 @@ def list_notebooks(arguments: argparse.Namespace) -> None:
         choices = p.type_name.startswith("{")
         meaning = f"{p.type_name} {p.help}" if choices else p.help
         rows.append((name, "choice" if choices else p.type_name, repr(p.default), meaning))
-    _print_columns(rows)
+    print_columns(rows)
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
@@ -201,7 +188,7 @@ def status(arguments: argparse.Namespace) -> None:
             )
             for r in runs
         ]
-        _print_columns(
+        print_columns(
             [("run", "state", "step", "note" if any(row[3] for row in rows) else ""), *rows]
         )
         if len(runs) == 1:

@@ -24,9 +24,11 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """The tests share one cache, and never touch the user's cache or settings."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("ROBOWB_", "WANDB_"))]:
+        for name in [name for name in os.environ if name.startswith(("ROBOWB_", "WANDB_", "HF_"))]:
             patch.delenv(name)
         patch.setenv("ROBOWB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("ROBOWB_DISK_FLOOR_GB", "0.01")
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
         yield

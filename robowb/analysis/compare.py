@@ -14,8 +14,8 @@ from typing import Any
 import pandas as pd
 
 from .curves import CURVE_KINDS, finish_axis, series, worth_plotting
-from .display import COLOURS, Plot, cell_text, legend, panels
 from .intervals import mean_interval
+from ..base.display import COLOURS, Plot, cell_text, legend, panels
 from ..base.files import digest, to_json
 from ..runs.contract import normal_value
 from ..runs.folder import RunFolder

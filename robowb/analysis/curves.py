@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .display import COLOURS, Plot, legend, literal, panels
+from ..base.display import COLOURS, Plot, legend, literal, panels
 from ..base.errors import check_names
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS

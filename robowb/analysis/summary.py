@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .curves import plot_curves
-from .display import Shown, pairs, paragraph, picture, table
+from ..base.display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text

@@ -16,7 +16,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from .curves import finish_axis
-from .display import COLOURS, Plot, legend, panels
+from ..base.display import COLOURS, Plot, legend, panels
 from ..base.progress import note
 from ..runs.checkpoints import FROZEN_FILE, checkpoint_folder, damage
 from ..runs.folder import RunFolder

@@ -23,6 +23,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ..base.errors import BadInput
 from ..base.stopping import STOP_SIGNALS
+from ..data.episodes import Episodes
+from ..data.sampled import Sampled
 from .seeding import seed_all
 
 # %% ../../nbs/engine/batches.ipynb #c871505c
@@ -50,6 +52,11 @@ class Samples:
     """A method's data, whichever of the accepted forms it has."""
 
     def __init__(self, data: Any, hook: str = "train_data") -> None:
+        if isinstance(data, Episodes):
+            raise BadInput(
+                f"{hook}() returned whole episodes. Return robowb.Windows(episodes), which cuts "
+                "them into samples."
+            )
         self.data = data.tensors if type(data) is TensorDataset else data
         self.columns: list[Any] = []
         if _is_array(data):
@@ -81,7 +88,9 @@ class Samples:
             return dict(zip(self.data, picked, strict=True))
         if picked:
             return picked[0] if _is_array(self.data) else tuple(picked)
-        if hasattr(self.data, "take") and not hasattr(self.data, "__getitem__"):
+        if isinstance(self.data, Sampled) or (
+            hasattr(self.data, "take") and not hasattr(self.data, "__getitem__")
+        ):
             return self.data.take(indices)
         return default_collate([self.data[int(index)] for index in indices])
 

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ..base.files import digest
+from ..data.episodes import Episodes
+from ..data.sampled import Sampled
 from .batches import as_array
 from .sources import is_users_module
 
@@ -45,6 +47,8 @@ def describe(value: Any, depth: int = _DEPTH) -> str:
         return f"array {tuple(value.shape)} {digest(as_array(value))}"
     if isinstance(value, nn.Module):
         return f"{type(value).__name__} {digest(repr(value), describe(value.state_dict(), 1))}"
+    if isinstance(value, Episodes | Sampled):
+        return f"{type(value).__name__} {value.digest()}"
     if is_literal(value):
         return repr(value)
     # A library's object is opened only at the top. Deeper lie its caches, which change by use.

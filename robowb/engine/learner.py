@@ -20,6 +20,7 @@ from torch import nn
 from ..base.errors import BadInput
 from ..base.files import write_atomic
 from ..base.stopping import Abandoned, StopRequest
+from ..data.sampled import Sampled
 from .batches import Batch, Batches, Samples
 from .buffers import looking_at
 from .contexts import Evaluation, Step
@@ -113,9 +114,14 @@ class Learner:
     def training_batches(self, first: int) -> Generator[Batch]:
         """This rank's part of every batch from step `first` on."""
         data = self.data.train
-        batches = self._batches(
-            data, lambda n: self.method.indices(data.size, self.step_at(n)), "train"
-        )
+
+        def indices(number: int) -> Any:
+            step = self.step_at(number)
+            if isinstance(data.data, Sampled) and type(self.method).indices is Method.indices:
+                return data.data.indices(step.seed, step.number, step.batch_size)
+            return self.method.indices(data.size, step)
+
+        batches = self._batches(data, indices, "train")
         return batches.load(range(first, self.options.steps), self.options.workers)
 
     def update(self, step: Step, batch: Batch, stop: StopRequest) -> Outcome:

@@ -36,7 +36,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         archive(path)
     for name, content in origin.files.items():
         write_atomic(path / "method" / name, content)
-    if (split := plan.prepared.method.split()) is not None:
+    if (split := plan.prepared.split()) is not None:
         write_json(path / "split.json", split)
     (path / "logs").mkdir(exist_ok=True)
     manifest = {
@@ -52,6 +52,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "parameters": call.record["parameters"] | origin.entry["config"] | options,
         "options": options,
         "contract": plan.contract,
+        "datasets": plan.prepared.datasets(),
         "facts": plan.prepared.method.facts,
         "method": origin.entry,
         "model": earlier.get("model", {}) | plan.model,

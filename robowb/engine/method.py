@@ -120,7 +120,10 @@ class Method:
         return None
 
     def indices(self, size: int, step: Step) -> Any:
-        """Which of `size` samples make this step's global batch."""
+        """Which of `size` samples make this step's global batch.
+
+        Unless this is overridden, `Windows` and `Mixture` choose with their own `indices`.
+        """
         return stream_indices(step.seed, step.number, step.batch_size, size)
 
     # Training

@@ -12,7 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..base.errors import BadInput
-from ..base.files import plain
+from ..base.files import digest, plain
+from ..data.episodes import noting_datasets
+from ..data.sampled import Sampled
 from .batches import Samples
 from .data_digests import samples_digest
 from .devices import threads
@@ -27,7 +29,7 @@ class Prepared:
 
     def __init__(self, method: Method) -> None:
         self.method = copy.copy(method)
-        with threads(1):
+        with threads(1), noting_datasets() as self._opened:
             seed_all("prepare")
             self.method.facts = plain(self.method.prepare() or {})
             seed_all("train_data")
@@ -35,6 +37,29 @@ class Prepared:
             seed_all("validation_data")
             held_out = self.method.validation_data()
         self.validation = None if held_out is None else Samples(held_out, "validation_data")
+
+    def _sampled(self) -> dict[str, Sampled]:
+        parts = {"train": self.train, "validation": self.validation}
+        return {
+            name: part.data
+            for name, part in parts.items()
+            if part and isinstance(part.data, Sampled)
+        }
+
+    def split(self) -> Mapping[str, Any] | None:
+        """The content of `split.json`: the method's own, or the episodes of its windows."""
+        own = self.method.split()
+        return (
+            own
+            if own is not None
+            else {name: data._ids() for name, data in self._sampled().items()} or None
+        )
+
+    def datasets(self) -> list[dict[str, Any]]:
+        """The datasets that the hooks have opened or returned, and what was skipped in them."""
+        returned = [episodes for data in self._sampled().values() for episodes in data._episodes()]
+        records = [episodes.record() for episodes in [*self._opened, *returned]]
+        return list({digest(record): record for record in records}.values())
 
     def contract(self) -> dict[str, Any]:
         """What identifies the data."""

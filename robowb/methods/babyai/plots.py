@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ...analysis.compare import Groups, count_states, group_runs, plot_groups, replicates
-from ...analysis.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, table
 from ...analysis.intervals import Interval, mean_interval, success_interval
 from ...analysis.summary import media
+from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, table
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/plots.ipynb #eb4ed40c
