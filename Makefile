@@ -4,7 +4,7 @@ EXTRAS ?= lerobot
 M ?= babyai
 KILLS ?= 40
 SEED ?= 0
-B ?= saving
+B ?= loader
 
 .PHONY: help setup demo test lint export lab learn chaos bench
 

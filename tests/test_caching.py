@@ -15,7 +15,7 @@ import pytest
 import torch
 from commands import ROBOWB, call, wait_until
 from recordings import TOP, marked, record, write_video
-from torch import nn
+from toys import Encoder
 
 from robowb import Windows, open_dataset
 from robowb.data import budget, features
@@ -34,14 +34,6 @@ def everything(windows, key="images"):
 
 def sizes(kind):
     return [os.path.getsize(path) for path in Path("cache", kind).glob("*/rows.bin")]
-
-
-class Encoder(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Dropout())
-
-    def forward(self, frames):
-        return super().forward(frames / 255)
 
 
 def test_what_does_not_fit_is_streamed_with_the_same_samples(monkeypatch, capsys):
@@ -149,19 +141,3 @@ def test_features_from_other_processes():
     live = (encoded := features.Features(episodes, TOP, None, encoder, ["cpu:0"])).take(*where)
     encoded.cache()
     assert encoded.stored and np.allclose(encoded.take(*where), live, atol=1e-6)
-
-
-@pytest.mark.gpu
-def test_features_from_a_gpu_leave_cuda_unstarted():
-    record("set", LENGTHS)
-    script = """
-import torch, robowb, test_caching
-episodes, encoder = robowb.open_dataset("set"), test_caching.Encoder()
-def features(**options):
-    return test_caching.everything(robowb.Windows(episodes, encoder=encoder, **options), "features")
-on_gpu, on_cpu = features(), features(cache=False)
-assert not torch.cuda.is_initialized() and torch.allclose(on_gpu, on_cpu, atol=1e-2)
-torch.cuda.init()
-assert torch.allclose(features(cache=False), on_cpu, atol=1e-2) and torch.cuda.max_memory_allocated()
-"""
-    assert "through Encoder" in call(sys.executable, "-c", script).stderr

@@ -17,6 +17,8 @@ from robowb import BadInput, open_dataset
 from robowb.data.writers import packs
 
 LENGTHS = {0: 6, 2: 5, 5: 4}
+# LeRobot's default, AV1, may drop a change as small as one mark.
+CODECS = {"hdf5": None, "webdataset": None, "lerobot": "h264"}
 ROWS = "data/chunk-000/file-000.parquet"
 
 
@@ -27,9 +29,9 @@ def test_every_format_converts_to_every_other(first):
     root = record("set", lengths, cameras=(TOP, WRIST))
     edit_table(root / ROWS, lambda row: row | {"next.Done": row["index"] == 5})
     source = open_dataset(root)
-    between = open_dataset(source.convert("between", first))
+    between = open_dataset(source.convert("between", first, codec=CODECS[first]))
     for to in ("hdf5", "webdataset", "lerobot"):
-        written = open_dataset(between.convert(to, to))
+        written = open_dataset(between.convert(to, to, codec=CODECS[to]))
         assert_aligned(written, lengths)
         assert (written.fps, len(written.cameras)) == (10, 2)
         for column in ("action", "next.Done"):

@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 from commands import call, weights_of
-from toys import Everything, Line
+from toys import Encoder, Everything, Line
 
 import robowb
+from robowb.data.example import example
 from robowb.methods.babyai import BabyAI
 
 pytestmark = pytest.mark.gpu
@@ -101,3 +102,42 @@ def test_a_non_finite_loss_is_named_on_the_gpu():
 
     with pytest.raises(robowb.RunFailed, match="because of sample 37 "):
         robowb.fit(Spoilt(), device="cuda", batch_size=8)
+
+
+def test_features_are_cached_from_a_gpu_without_starting_cuda_here():
+    script = """
+import torch, robowb, toys
+from robowb.data.example import example
+
+def features(**options):
+    windows = robowb.Windows(robowb.open_dataset(path), encoder=encoder, **options)
+    return windows.take(range(len(windows)))["features"]["pixels"]
+
+with example([70, 40, 90]) as path:
+    encoder = toys.Encoder()
+    on_gpu, on_cpu = features(), features(cache=False)
+    assert not torch.cuda.is_initialized() and torch.allclose(on_gpu, on_cpu, atol=1e-3)
+    torch.cuda.init()
+    assert torch.allclose(features(cache=False), on_cpu, atol=1e-3)
+    assert torch.cuda.max_memory_allocated() > 0
+"""
+    assert "through Encoder" in call(sys.executable, "-c", script).stderr
+
+
+@pytest.mark.parametrize("launcher", ["kernel", "torchrun"])
+def test_windows_train_on_a_gpu(launcher):
+    class Steps(robowb.Method):
+        def train_data(self):
+            return robowb.Windows(robowb.open_dataset(path), encoder=encoder, normalize="standard")
+
+        def build_model(self):
+            return torch.nn.Linear(2, 2)
+
+        def loss(self, model, batch, step):
+            assert batch["features"]["pixels"].is_cuda
+            return (model(batch["state"]) - batch["action"]).square().mean()
+
+    with example([30, 40]) as path:
+        encoder = Encoder().requires_grad_(False)
+        run = robowb.fit(Steps(), steps=100, lr=0.05, device="cuda", launcher=launcher)
+    assert run.rows("train")[-1]["loss"] < 0.01

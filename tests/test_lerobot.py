@@ -42,9 +42,12 @@ def assert_same_as_lerobot(root):
 
 @pytest.mark.xdist_group("lerobot")
 @pytest.mark.parametrize("codec", ["av1", "h264", "png"])
-def test_what_we_write_opens_in_lerobot_and_reads_the_same(codec):
+def test_what_we_write_opens_in_lerobot_and_reads_the_same(codec, capfd):
     source = open_dataset(record("set", {0: 9, 2: 7, 5: 12}, "v2.0"))
-    assert_same_as_lerobot(source.convert("written", "lerobot", codec=codec))
+    capfd.readouterr()
+    written = source.convert("written", "lerobot", codec=codec)
+    assert all(line.startswith("converting") for line in capfd.readouterr().err.splitlines())
+    assert_same_as_lerobot(written)
 
 
 @pytest.mark.xdist_group("lerobot")

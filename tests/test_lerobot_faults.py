@@ -104,7 +104,7 @@ def test_a_truncated_video_is_named_with_both_counts():
 
 def test_a_shared_video_that_is_cut_loses_only_its_last_episodes():
     root = record("set", THREE)
-    cut(root / f"videos/{TOP}/chunk-000/file-000.mp4", 0.9)
+    cut(root / f"videos/{TOP}/chunk-000/file-000.mp4", 0.96)
     assert "episode 2 cannot be read" in refusal(root)
     assert_aligned(open_dataset(root, skip_bad=True), {0: 20, 1: 14})
 
@@ -236,7 +236,8 @@ def test_mixed_features():
 def test_sparse_metadata(camera):
     root = record("set", THREE)
     edit_info(root, lambda info: info["features"][TOP].update(camera, info=None))
-    assert (episodes := open_dataset(root)).info()["camera_sizes"] == {TOP: [32, 64]}
+    episodes = open_dataset(root)
+    assert episodes.info()["camera_sizes"] == {TOP: [32, 64]}
     assert_aligned(episodes, THREE)
     assert not found(episodes, "wrong metadata")
 
@@ -255,12 +256,25 @@ def test_wrong_templates_totals_and_codecs_are_reported_and_survived():
         assert words in told
 
 
-def test_an_episodes_table_without_files_or_time_ranges():
-    root = record("set", THREE)
+@pytest.mark.parametrize(("version", "codec"), [("v2.1", "png"), ("v3.0", "h264")])
+def test_a_wrong_version_and_a_wrong_kind_of_camera(version, codec):
+    def wrong(info):
+        info["codebase_version"] = "v3.0" if version == "v2.1" else "v2.1"
+        info["features"][TOP]["dtype"] = "video" if codec == "png" else "image"
+        info["features"]["action"]["shape"] = ["n", None]
+
+    edit_info(root := record("set", THREE, version, codec=codec), wrong)
+    assert_aligned(episodes := open_dataset(root), THREE)
+    assert f"laid out as in {version[:2]}" in found(episodes, "wrong metadata")[0].problem
+
+
+@pytest.mark.parametrize(("per_file", "rows"), [(3, 51), (2, 34)])
+def test_an_episodes_table_without_files_or_time_ranges(per_file, rows):
+    root = record("set", THREE, per_file=per_file)
     edit_table(root / EPISODES, lambda row: {k: v for k, v in row.items() if "/" not in k})
     assert_aligned(open_dataset(root), THREE)
     write_video(root / f"videos/{TOP}/chunk-000/file-000.mp4", [marked(0, 0)] * 60)
-    assert "has 60 frames for 51 rows" in refusal(root)
+    assert f"has 60 frames for {rows} rows" in refusal(root)
 
 
 def test_a_declared_camera_without_files_leaves_the_other_usable():

@@ -116,3 +116,13 @@ class Everything(robowb.Method):
             "ports": len(listening),
             "public_ports": sum(c.laddr.ip not in ("127.0.0.1", "::1") for c in listening),
         }
+
+
+class Encoder(nn.Sequential):
+    """For frames of bytes. It is a function of each frame only in eval mode."""
+
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Dropout())
+
+    def forward(self, frames):
+        return super().forward(frames / 255)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..base.processes import threaded_map
 from ..base.progress import counted, shown
 from ..base.values import several
-from .columns import BOOKKEEPING
+from .choosing import BOOKKEEPING
 from .episodes import Episodes
 from .findings import BadData, Finding, report
 from .index import Ints

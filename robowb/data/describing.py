@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..base.progress import shown
-from .columns import BOOKKEEPING, candidates
+from .choosing import BOOKKEEPING, candidates
 from .episodes import Episodes
 from .findings import Finding, ids_text
 

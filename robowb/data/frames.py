@@ -107,4 +107,4 @@ class Frames:
         if self.stored:
             return self.stored.take(positions, steps)
         unique, inverse = np.unique(positions << 32 | steps, return_inverse=True)
-        return self.live(unique >> 32, unique & (2**32 - 1)).take(inverse, axis=0)
+        return np.asarray(self.live(unique >> 32, unique & (2**32 - 1))[inverse])

@@ -46,11 +46,8 @@ def _files_of(root: Path, ids: Ints) -> list[str] | None:
     if not (root / "meta/info.json").exists():
         return None
     meta = Metadata(root, listing(root, ["meta"])[0])
-    paths = [
-        meta.paths(number, camera)
-        for number in ids.tolist()
-        for camera in [None, *meta.cameras("video")]
-    ]
+    videos = [name for name in meta.cameras if meta.features[name]["dtype"] == "video"]
+    paths = [meta.paths(number, camera) for number in ids.tolist() for camera in [None, *videos]]
     known = all(paths) or not meta.episodes.keys() >= set(ids.tolist())
     return (
         sorted({"meta/*", *(path for alternatives in paths for path in alternatives)})

@@ -17,7 +17,8 @@ from ..base.display import COLOURS, Shown, literal, panels, paragraph, picture
 from ..base.values import several
 from .checking import preformatted
 from .describing import info, info_lines
-from .episodes import Episode, Episodes
+from .episode import Episode
+from .episodes import Episodes
 from .findings import BadData, report
 from .pictures import Size
 from .video import encode

@@ -153,7 +153,7 @@ class Mixture(Sampled):
             width = batch[what].shape[-1]
             batch[what] = functional.pad(batch[what], (0, widest - width))
             batch[f"{what}_dims"] = (torch.arange(widest) < width).expand(len(indices), -1)
-        return batch | {"source": torch.full([len(indices)], number)}
+        return {**batch, "source": torch.full([len(indices)], number)}
 
     def take(self, indices: Any) -> dict[str, Any]:
         """The samples at `indices`, which count through the sources."""

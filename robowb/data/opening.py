@@ -17,7 +17,8 @@ from ..base.errors import BadInput
 from ..base.progress import note, shown
 from ..base.settings import data_places
 from ..base.values import convert
-from .episodes import Episodes, id_list
+from .choosing import id_list
+from .episodes import Episodes
 from .findings import BadData, Finding, ids_text, report
 from .hub import download, is_hub_id, lerobot_home
 from .index import Ints

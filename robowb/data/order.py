@@ -6,6 +6,7 @@
 __all__ = ['scrambled', 'stream', 'turns_before']
 
 # %% ../../nbs/data/order.ipynb #0df4ea1b
+import functools
 import heapq
 import math
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from ..base.files import digest
 
 # %% ../../nbs/data/order.ipynb #3d1bff33
-_ROUNDS = 6
+_ROUNDS, _STRETCH = 6, 1024
 
 
 def scrambled(numbers: NDArray[np.int64], *key: int | str) -> NDArray[np.uint64]:
@@ -31,9 +32,10 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
-def stream(first: int, end: int, size: int, *key: int | str) -> NDArray[np.int64]:
-    """Places `first` to `end` of a stream whose epochs have each of `size` samples once."""
-    epochs, places = np.divmod(np.arange(first, end), size)
+@functools.lru_cache(1024)
+def _stretch(number: int, size: int, *key: int | str) -> NDArray[np.int64]:
+    """Many batches' worth of a stream, which costs hardly more than one."""
+    epochs, places = np.divmod(number * _STRETCH + np.arange(_STRETCH), size)
     keys = scrambled(epochs * _ROUNDS + np.arange(_ROUNDS)[:, None], *key)
     side, found = np.uint64(math.isqrt(size - 1) + 1), places.astype(np.uint64)
     outside = np.ones(len(found), bool)
@@ -44,6 +46,12 @@ def stream(first: int, end: int, size: int, *key: int | str) -> NDArray[np.int64
         found[outside] = left * side + right
         outside = found >= size
     return found.astype(np.int64)
+
+
+def stream(first: int, end: int, size: int, *key: int | str) -> NDArray[np.int64]:
+    """Places `first` to `end` of a stream whose epochs have each of `size` samples once."""
+    stretches = [_stretch(n, size, *key) for n in range(first // _STRETCH, end // _STRETCH + 1)]
+    return np.concatenate(stretches)[first % _STRETCH :][: end - first]
 
 # %% ../../nbs/data/order.ipynb #59ef8891
 def turns_before(place: int, shares: Sequence[float], *key: int | str) -> list[int]:

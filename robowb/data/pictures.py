@@ -66,6 +66,6 @@ def resized(picture: Picture, size: Size) -> Picture:
     # torch's kernel for bytes is four times as fast as Pillow's, which it imitates.
     import torch
 
-    batch = torch.from_numpy(np.require(picture, requirements="CW"))[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(picture, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     small = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True)
     return small[0].permute(1, 2, 0).numpy()

@@ -7,16 +7,18 @@ __all__ = ['SECONDS_BETWEEN_COMMITS', 'Stored', 'Store']
 
 # %% ../../nbs/data/store.ipynb #694ca8c6
 import contextlib
+import functools
 import io
 import math
 import os
 import shutil
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +31,17 @@ from .budget import lack_of_budget
 from .cache import changing, entry_path, write_recipe
 from .index import Ints
 
+if TYPE_CHECKING:
+    import torch
+
 # %% ../../nbs/data/store.ipynb #1a27a2b1
 SECONDS_BETWEEN_COMMITS = 5.0
+
+
+def _as_words(array: NDArray[Any], rows: int) -> NDArray[Any]:
+    """The same memory as rows of the widest integers that fit."""
+    raw = array.reshape(rows, -1).view(np.uint8)
+    return raw if raw.shape[1] % 8 else raw.view(np.int64)
 
 
 @dataclass
@@ -42,7 +53,22 @@ class Stored:
 
     def take(self, positions: Ints, steps: Ints) -> NDArray[Any]:
         """A copy of the rows at some steps of some episodes."""
-        return self.rows.take(self.starts[positions] + steps, axis=0)
+        import torch
+
+        wanted = self.starts[positions] + steps
+        taken = np.empty((*wanted.shape, *self.rows.shape[1:]), self.rows.dtype)
+        # The copy is all that a batch costs. torch shares it among its threads, and NumPy does not.
+        out = torch.from_numpy(_as_words(taken, wanted.size))
+        torch.index_select(self._words, 0, torch.from_numpy(wanted.ravel()), out=out)
+        return taken
+
+    @functools.cached_property
+    def _words(self) -> "torch.Tensor":
+        import torch
+
+        with warnings.catch_warnings(action="ignore"):
+            # torch warns that it could write to the map, which it is not asked to.
+            return torch.from_numpy(_as_words(self.rows, len(self.rows)))
 
 
 @dataclass

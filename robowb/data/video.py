@@ -6,6 +6,7 @@
 __all__ = ['Video', 'Probe', 'probe', 'encode']
 
 # %% ../../nbs/data/video.ipynb #b8b7e6fb
+import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -99,7 +100,7 @@ class Probe:
 
 def probe(path: Path) -> Probe:
     """What a video holds. Of one that is cut short, the frames before the cut."""
-    with reading(path), (video := Video(path)).container:
+    with reading(path), contextlib.closing(Video(path)) as video:
         stream, context = video.stream, video.stream.codec_context
         packets = [
             (p.dts if p.pts is None else p.pts, p.dts or 0, p.is_keyframe, p.is_discard)

@@ -18,7 +18,7 @@ from ..base.errors import BadInput
 from ..base.files import digest
 from ..base.progress import shown
 from ..base.values import at_least, convert, several
-from .columns import candidates, name_list
+from .choosing import candidates, name_list
 from .episodes import Episodes
 from .features import Features, encoder_devices, encoder_digest, frozen_copy
 from .frames import PIXELS_REVISION, Frames

@@ -20,6 +20,8 @@ from torch.utils.data import Dataset
 from ..base.files import digest
 from ..base.progress import note
 from ..data.digests import remembered
+from ..data.episodes import Episodes
+from ..data.sampled import Sampled
 from .batches import Samples, as_array
 from .seeding import seed_all
 
@@ -37,8 +39,8 @@ def _array_digest(array: Any) -> str:
     return digest(as_array(array))
 
 
-def _held_arrays(dataset: Any, depth: int = 3) -> Iterator[Any]:
-    """The arrays among a dataset's public attributes, and among those of the datasets in it."""
+def _held_digests(dataset: Any, depth: int = 3) -> Iterator[str]:
+    """For the arrays and episodes among the public attributes of a dataset, and of those in it."""
     public = [value for name, value in getattr(dataset, "__dict__", {}).items() if name[0] != "_"]
     for value in public if depth else ():
         for part in (
@@ -51,9 +53,11 @@ def _held_arrays(dataset: Any, depth: int = 3) -> Iterator[Any]:
             if isinstance(part, Tensor) or (
                 isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
             ):
-                yield part
+                yield _array_digest(part)
+            elif isinstance(part, Episodes | Sampled):
+                yield part.digest()
             elif isinstance(part, Dataset):
-                yield from _held_arrays(part, depth - 1)
+                yield from _held_digests(part, depth - 1)
 
 
 def _sample_digest(samples: Samples, index: int) -> str:
@@ -74,7 +78,7 @@ def samples_digest(samples: Samples) -> str:
         )
     if hasattr(data, "digest"):
         return str(data.digest())
-    held = [_array_digest(array) for array in _held_arrays(data)]
+    held = list(_held_digests(data))
     count = min(samples.size, ITEMS_OF_A_LIST if isinstance(data, list) else SAMPLES_READ)
     indices = np.linspace(0, samples.size - 1, count).round().astype(int).tolist()
     read = [_sample_digest(samples, index) for index in indices]

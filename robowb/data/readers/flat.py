@@ -18,7 +18,7 @@ import numpy as np
 
 from ...base.errors import BadInput
 from ..findings import Unreadable, reading
-from ..index import WIDEST_COLUMN, Footage, IndexWriter, Rows, numbered_places
+from ..index import WIDEST_COLUMN, Footage, IndexWriter, Rows, numbered_places, spans
 from ..pictures import Picture, Size, as_rgb, picture_size
 from .reader import Reader
 
@@ -116,7 +116,7 @@ class FlatReader(Reader):
         # What has an entry for each episode, and not for each row, is no column.
         columns, cameras, others = sort_datasets(datasets, min(len(lengths) + 1, lengths.sum()))
         total = max((len(datasets[key]) for key in [*columns, *cameras]), default=0)
-        rows = np.repeat(starts - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
+        rows = spans(starts, lengths)
 
         def values(array: Any) -> Any:
             return np.take(array[:], rows, axis=0, mode="clip")

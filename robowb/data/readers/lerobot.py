@@ -165,7 +165,8 @@ class LeRobotReader(Reader):
             except Unreadable as error:
                 return error
 
-        files, timestamps, read_columns = _data_files(meta, index), {}, set[str]()
+        files, read_columns = _data_files(meta, index), set[str]()
+        timestamps: dict[int, NDArray[np.float64]] = {}
         for rows, file in zip(
             counted(threaded_map(read, files), "indexing rows", len(files), "file"),
             files,
@@ -190,7 +191,7 @@ class LeRobotReader(Reader):
                     )
                     timestamps |= dict(zip(rows.ids, times, strict=True))
         index.about["left_out"] = [
-            n for n in meta.features if n not in {*read_columns, *meta.cameras("video")}
+            n for n in meta.features if n not in {*read_columns, *meta.cameras}
         ]
         return timestamps
 
@@ -208,13 +209,16 @@ class LeRobotReader(Reader):
         }
         timestamps = self._scan_rows(meta, index)
         _compare_tables(meta, index)
-        scans = [CameraScan(meta, index, camera, timestamps) for camera in meta.cameras("video")]
+        scans = [
+            CameraScan(meta, index, camera, timestamps)
+            for camera in meta.cameras
+            if camera not in index.cameras
+        ]
         recorded = [scan for scan in scans if scan.is_recorded()]
-        absent = [name for name in meta.cameras("image") if name not in index.cameras]
         # With no video at all, it is the download that is incomplete, and every episode says so.
         for scan in recorded if recorded or index.cameras else scans:
             scan.run()
-        for name in [*absent, *(scan.camera for scan in scans if scan.camera not in index.cameras)]:
+        for name in [name for name in meta.cameras if name not in index.cameras]:
             remedy = "It is left out. Download its files, or remove it from the metadata."
             index.warn(
                 "absent camera",

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -97,13 +98,35 @@ class Metadata:
     def __init__(self, root: Path, files: Iterable[str]) -> None:
         self.root, self.files, self.info = root, dict.fromkeys(files), read_info(root)
         self.findings: list[Finding] = []
-        self.is_v3 = self.info["codebase_version"].startswith("v3")
+        self.is_v3 = self._has_v3_layout()
         self.features: dict[str, dict[str, Any]] = self.info["features"]
+        for feature in self.features.values():
+            sides = np.ravel(np.array(feature.get("shape"), object)).tolist()
+            feature["shape"] = sides if all(isinstance(side, int) for side in sides) else None
         self.episodes = self._table("episodes", "episode_index")
         self.tasks = {
             n: str(row.get("task") or "") for n, row in self._table("tasks", "task_index").items()
         }
         self._wrong_templates: set[str] = set()
+
+    def _has_v3_layout(self) -> bool:
+        """What the version says, unless the data files are all named as in the other layout."""
+        said = bool(self.info["codebase_version"].startswith("v3"))
+        found = {
+            match[1] != "episode"
+            for f in self.files
+            if (match := re.fullmatch(r"data/.*(episode|file)[-_]\d+\.parquet", f))
+        }
+        if found != {not said}:
+            return said
+        problem = (
+            f"says {self.info['codebase_version']}, and the files are laid out as in "
+            f"{'v2' if said else 'v3'}."
+        )
+        self.findings.append(
+            Finding("warning", "wrong metadata", problem, CORRECT, file="meta/info.json")
+        )
+        return not said
 
     def _table(self, name: str, key: str) -> dict[int, dict[str, Any]]:
         parquet = [f for f in self.files if re.fullmatch(rf"meta/{name}(/.*)?\.parquet", f)]
@@ -114,7 +137,7 @@ class Metadata:
             self.findings.append(
                 Finding("warning", "missing metadata", f"meta/ has no table of {name}.", remedy)
             )
-        table = {}
+        table: dict[int, dict[str, Any]] = {}
         for file in files:
             read: Callable[[Path], list[dict[str, Any]]] = (
                 _parquet_records if file in parquet else _json_lines
@@ -129,9 +152,14 @@ class Metadata:
                 )
         return table
 
-    def cameras(self, dtype: str) -> list[str]:
-        """The features of the dtype `video` or `image`."""
-        return [name for name, feature in self.features.items() if feature.get("dtype") == dtype]
+    @property
+    def cameras(self) -> list[str]:
+        """The features of the dtype `video` or `image`. The files show which of the two each is."""
+        return [
+            name
+            for name, feature in self.features.items()
+            if feature.get("dtype") in ("video", "image")
+        ]
 
     def paths(self, number: int, camera: str | None = None) -> list[str]:
         """Where an episode's rows or video should be: by the template, then by the usual layout."""
@@ -147,7 +175,11 @@ class Metadata:
         else:
             chunk = self.info.get("chunks_size")
             chunk = chunk if isinstance(chunk, int) and chunk > 0 else 1000
-            places |= {"episode_index": number, "episode_chunk": number // chunk}
+            places |= {
+                "episode_index": number,
+                "episode_chunk": number // chunk,
+                "total_episodes": self.info.get("total_episodes"),
+            }
         found = []
         for template in (self.info.get(key), (_V3_LAYOUT if self.is_v3 else _V2_LAYOUT)[key]):
             try:

@@ -129,12 +129,18 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
             "timestamp",
         }
         if (number is None and "episode_index" not in present) or (
-            own - {*meta.cameras("video")} and not own & present
+            own - {*meta.cameras} and not own & present
         ):
             return None
         if not count:
             raise Unreadable("has no rows.")
         columns = _numeric_columns(meta, file)
+        embedded = [
+            f.name
+            for f in file.schema_arrow
+            if f.name in meta.cameras
+            and ("binary" in str(f.type) or meta.features[f.name]["dtype"] == "image")
+        ]
     episode = (
         np.full(count, number)
         if number is not None
@@ -150,7 +156,7 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
         columns,
         *_instructions(meta, columns, ids.tolist(), lengths),
     )
-    for camera in present.intersection(meta.cameras("image")):
+    for camera in embedded:
         with contextlib.closing(PictureTable(meta.root / name)) as table:
             height, width, _ = table.picture(camera, 0, meta.root).shape
         places = np.split(numbered_places(0, order), starts[1:])

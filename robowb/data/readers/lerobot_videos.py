@@ -62,6 +62,14 @@ class CameraScan:
         except Unreadable as error:
             return error
 
+    def _unlisted(self, number: int, files: list[str]) -> list[str]:
+        """The videos that may be meant where a v3 episodes table names none."""
+        if len(files) == 1 or np.isfinite(self._seconds(number)).all():
+            return files
+        # Without time ranges the counts must add up exactly, which would show a wrong guess.
+        numbers = "/".join(self.index.files[number].removesuffix("parquet").split("/")[-2:])
+        return [file for file in files if numbers in file]
+
     def _claims(self) -> dict[str, list[int]]:
         """The episodes that each file should hold. Those that have no file get an error."""
         by_episode, files = collections.defaultdict(list), self.own_files()
@@ -70,9 +78,9 @@ class CameraScan:
         claims, missing = collections.defaultdict(list), collections.defaultdict(list)
         for number in sorted(self.index.lengths):
             expected = self.meta.paths(number, self.camera)
-            others = by_episode[number] if expected else files
-            if file := self.meta.locate(number, self.camera, others):
-                claims[file].append(number)
+            others = by_episode[number] if expected else self._unlisted(number, files)
+            if located := self.meta.locate(number, self.camera, others):
+                claims[located].append(number)
             else:
                 missing[expected[-1] if expected else ""].append(number)
         for file, ids in missing.items():

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import av.logging
 import numpy as np
 
 from ...base.errors import BadInput
@@ -47,12 +48,15 @@ def _quiet() -> Iterator[None]:
 
     os.environ.setdefault("SVT_LOG", "1")
     had_bars, level = not datasets.are_progress_bars_disabled(), logging.root.manager.disable
+    av_level = av.logging.get_level()
+    av.logging.set_libav_level(av.logging.ERROR)
     datasets.disable_progress_bars()
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
         logging.disable(level)
+        av.logging.set_level(av_level)
         if had_bars:
             datasets.enable_progress_bars()
 

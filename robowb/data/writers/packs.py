@@ -18,7 +18,7 @@ from PIL import Image
 
 from ...base.files import to_json, write_json
 from ...base.processes import threaded_map
-from ..episodes import Episode
+from ..episode import Episode
 from ..pictures import Picture
 from ..readers.packs import PACK_FORMAT, PACK_KIND, sample_key
 from .plan import Conversion, short_name, unique_names
@@ -79,9 +79,12 @@ def write_pack(conversion: Conversion, folder: Path) -> None:
     shards: list[dict[str, Any]] = []
     remaining = iter(conversion)
     for first in remaining:
-        shards.append(
-            shard := {"file": f"shard-{len(shards):06d}.tar", "samples": 0, "episodes": []}
-        )
+        shard: dict[str, Any] = {
+            "file": f"shard-{len(shards):06d}.tar",
+            "samples": 0,
+            "episodes": [],
+        }
+        shards.append(shard)
         with tarfile.open(folder / shard["file"], "w") as tar:
             for episode in itertools.chain([first], remaining):
                 for step, members in enumerate(_samples(conversion, episode, endings, cameras)):

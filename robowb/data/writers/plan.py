@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...base.progress import Progress
-from ..columns import BOOKKEEPING
-from ..episodes import Episode, Episodes
+from ..choosing import BOOKKEEPING
+from ..episode import Episode
+from ..episodes import Episodes
 from ..pictures import Picture, Size
 
 # %% ../../../nbs/data/writers/plan.ipynb #dbd9ad0e

@@ -105,6 +105,9 @@ def collect(level: str, episodes: int, validation_episodes: int = 500) -> Demons
         ],
     }
     folder = cached(
-        "babyai", recipe, functools.partial(_build, level, episodes, validation_episodes)
+        "babyai",
+        recipe,
+        functools.partial(_build, level, episodes, validation_episodes),
+        what=f"demonstrations of {level}",
     )
     return Demonstrations.read(folder / "demonstrations.npz")
