@@ -55,6 +55,22 @@ def test_the_published_flat_layout():
     assert last["action_valid"].tolist() == [True] * 19 + [False] and last["action"][-1] == 0
 
 
+def test_a_flat_file_as_people_write_it():
+    with h5py.File("set.h5", "w") as file:
+        file.attrs["fps"], file["ep_len"], file["episode_idx"] = [10], [2, 3], [7, 3]
+        file["task"], file["action"] = ["lift", "push"], np.arange(5)
+        file["pixels"] = np.zeros((5, 64, 64, 3), np.float32)
+    episodes = open_dataset("set.h5")
+    assert (episodes.fps, episodes.ids, episodes.tasks) == (10, [3, 7], ["push", "lift"])
+    assert episodes[0].action[:, 0].tolist() == [2, 3, 4]
+    assert "store them as uint8" in repr(episodes.check())
+
+    with h5py.File("set.h5", "r+") as file:
+        file["ep_offset"] = [0, 1]
+    with pytest.raises(BadInput, match=r"episodes 3, 7, set\.h5: claim the same rows"):
+        open_dataset("set.h5")
+
+
 def test_a_flat_file_can_be_written_again_after_it_was_looked_at():
     open_dataset(write_published("set.h5", [3]))[0].frames()
     assert open_dataset(write_published("set.h5", [4, 2])).lengths.tolist() == [4, 2]
@@ -91,7 +107,7 @@ def test_a_folder_of_libero_tasks_is_one_dataset():
     assert episodes.ids == [0, 1, 2] and marks(episodes[2].frames("eye_in_hand_rgb"))[4] == [0, 4]
 
     # The simulator's state has another width in each scene, which matters only if it is used.
-    with pytest.raises(BadInput, match=r"episode 2, open_the.*no column 'states'"):
+    with pytest.raises(BadInput, match=r"episode 2, open_the.*states is float64 \[35\]\. In most"):
         episodes.values("states")
     assert episodes.select([0, 1]).values("states").shape[0] == 7
 

@@ -77,7 +77,7 @@ def test_real_recordings_equal_a_plain_decode(name):
     assert files_of(root) == before
 
 
-@pytest.mark.parametrize(("matrix", "full_range"), [(1, False), (1, True), (6, True), (2, False)])
+@pytest.mark.parametrize(("matrix", "full_range"), [(1, 0), (1, 1), (6, 1), (2, 0), (9, 0)])
 def test_a_videos_colour_tags_are_obeyed(matrix, full_range):
     """The same luma and chroma are another colour under BT.709 than under BT.601."""
     root = record("set", {0: 2}, "v2.1")
@@ -86,7 +86,7 @@ def test_a_videos_colour_tags_are_obeyed(matrix, full_range):
     tags = {"colorspace": matrix, "color_range": 1 + full_range}
     write_video(path, [planes] * 2, pixels="yuv420p", **tags)
 
-    red, blue = (0.2126, 0.0722) if matrix == 1 else (0.299, 0.114)
+    red, blue = {1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}.get(matrix, (0.299, 0.114))
     luma, scale = (100, 1) if full_range else ((100 - 16) * 255 / 219, 255 / 224)
     r, b = luma + 2 * (1 - red) * 52 * scale, luma - 2 * (1 - blue) * 38 * scale
     expected = [r, (luma - red * r - blue * b) / (1 - red - blue), b]

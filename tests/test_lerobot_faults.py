@@ -81,12 +81,25 @@ def test_timestamps_that_start_late_shift_nothing():
     assert found(episodes, "late start")[0].episodes == [0, 1, 2]
 
 
-def test_rows_that_were_dropped_keep_the_rest_with_their_frames():
+@pytest.mark.parametrize("late", [0, 0.1])
+@pytest.mark.parametrize("dropped", [(20, 21, 22), (23, 24, 25), (31, 32, 33)])
+def test_rows_that_were_dropped_keep_the_rest_with_their_frames(dropped, late):
     root = record("set", THREE)
-    edit_table(root / ROWS, lambda row: row if row["index"] not in (23, 24, 25) else None)
+    edit_table(root / ROWS, lambda row: row | {"timestamp": row["timestamp"] + late})
+    edit_table(root / ROWS, lambda row: row if row["index"] not in dropped else None)
     episode = (episodes := open_dataset(root))[1]
     assert len(episode) == 11 and marks(episode.frames()) == episode.state.tolist()
     assert found(episodes, "long video")[0].episodes == [1]
+
+    edit_table(root / ROWS, lambda row: row | {"timestamp": 0.0})
+    assert "14 frames for the episode's 11 rows" in refusal(root)
+
+
+def test_the_odd_episode_is_blamed_even_if_it_comes_first():
+    root = record("set", THREE, per_file=1)
+    edit_table(root / ROWS, lambda row: row | {"action": row["action"][:1]})
+    assert f"episode 0, {ROWS}: action is float64 [1]. In most" in refusal(root)
+    assert open_dataset(root, skip_bad=True)[0].action[2].tolist() == [102, 0.3]
 
 
 def test_a_truncated_video_is_named_with_both_counts():
@@ -232,7 +245,9 @@ def test_mixed_features():
     assert marks(batch["images"][TOP][:, 0].movedim(1, 3)) == [[0, 1]] * 4
 
 
-@pytest.mark.parametrize("camera", [{"names": None, "shape": None}, {"shape": [3, 32, 64]}])
+@pytest.mark.parametrize(
+    "camera", [{"names": None, "shape": None}, {"shape": [3, 32, 64]}, {"dtype": None}]
+)
 def test_sparse_metadata(camera):
     root = record("set", THREE)
     edit_info(root, lambda info: info["features"][TOP].update(camera, info=None))
@@ -261,10 +276,11 @@ def test_a_wrong_version_and_a_wrong_kind_of_camera(version, codec):
     def wrong(info):
         info["codebase_version"] = "v3.0" if version == "v2.1" else "v2.1"
         info["features"][TOP]["dtype"] = "video" if codec == "png" else "image"
-        info["features"]["action"]["shape"] = ["n", None]
+        info["features"]["action"]["shape"], info["fps"] = ["n", None], "10"
 
     edit_info(root := record("set", THREE, version, codec=codec), wrong)
     assert_aligned(episodes := open_dataset(root), THREE)
+    assert episodes.fps == 10
     assert f"laid out as in {version[:2]}" in found(episodes, "wrong metadata")[0].problem
 
 

@@ -90,3 +90,24 @@ def test_the_engine_draws_a_mixture_by_its_weights():
     assert robowb.fit(Shares(samples=robowb.Mixture(sources, [1, 1])), **OPTIONS).path != run.path
     with pytest.raises(robowb.BadInput, match=r"Return robowb\.Windows"):
         robowb.fit(Shares(samples=sources[0].episodes), **OPTIONS)
+
+
+def test_weights_from_other_data_leave_one_set_of_statistics(capsys):
+    record("set", dict.fromkeys(range(4), 9))
+    record("shifted", dict.fromkeys(range(20, 24), 9))
+    first = robowb.fit(Clone(), out="first", **OPTIONS)
+    scratch = robowb.fit(Clone(data="shifted"), out="scratch", **OPTIONS)
+    assert "other statistics" not in capsys.readouterr().err
+
+    tuned = robowb.fit(Clone(data="shifted"), out="tuned", init_from="first", **OPTIONS)
+    assert "The model now has this data's" in capsys.readouterr().err
+    assert tuned.metrics["loss"].max() < 3
+    assert torch.equal(tuned.load().scale.center, scratch.load().scale.center)
+
+    first.evaluate(data="shifted")
+    assert "do not show that difference" in capsys.readouterr().err
+    assert first.load().scale.center[0] < 400
+
+    shutil.rmtree("set")
+    with pytest.raises(robowb.BadInput, match=r"no dataset at .* last started in"):
+        first.load()

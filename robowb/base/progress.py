@@ -12,6 +12,7 @@ import html
 import os
 import sys
 import time
+import unicodedata
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -54,7 +55,10 @@ def note(text: str) -> None:
 
 def printable(text: object) -> str:
     """Text whose control characters are shown, and not obeyed by a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else repr(c)[1:-1]
+        for c in str(text)
+    )
 
 
 def print_columns(rows: Sequence[Sequence[Any]]) -> None:

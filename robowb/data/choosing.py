@@ -57,6 +57,15 @@ class Vector:
             cut = (
                 None if name in index.columns else re.fullmatch(r"(.*)\[(-?\d+)?:(-?\d+)?\]", name)
             )
+            if name in index.cameras:
+                raise BadInput(
+                    f"{name} is a camera. Its pictures come from episode.frames(), or from Windows."
+                )
+            if not cut and "[" in name and name not in index.columns:
+                raise BadInput(
+                    f"{what} is {name!r}. Cut a column as in action[3:4], and name several parts "
+                    "to join them."
+                )
             column, ends = (
                 (cut[1], [n and int(n) for n in cut.groups()[1:]]) if cut else (name, [None])
             )

@@ -83,7 +83,8 @@ class Episode:
             wanted = every[:0]
         if not len(wanted):
             raise BadInput(
-                f"steps is {steps!r:.60}, but episode {self.id} has the steps 0 to {len(self) - 1}."
+                f"steps is {steps!r:.60}, but must be whole numbers, and episode {self.id} has the "
+                f"steps 0 to {len(self) - 1}."
             )
         return np.stack(list(self._pictures(chosen, size, wanted)))
 

@@ -173,6 +173,8 @@ class Episodes:
         return found
 
     def _vector(self, name: str) -> Vector:
+        if not isinstance(name, str):
+            raise BadInput(f"Give the name of one column, and not {name!r:.40}.")
         if self._has(name):
             return self._vectors[name]
         if name in ("state", "action"):
@@ -204,7 +206,12 @@ class Episodes:
     def __getitem__(self, position: slice) -> Self: ...
     def __getitem__(self, position: int | slice) -> Episode | Self:
         if isinstance(position, slice):
-            return self._subset(np.sort(self._positions[position]))
+            if (position.step or 1) < 0:
+                raise BadInput(
+                    "Episodes are always in the order of their ids. To go through them backwards, "
+                    "use reversed()."
+                )
+            return self._subset(self._positions[position])
         if not isinstance(position, int | np.integer):
             raise BadInput(
                 f"[] takes a position or a slice, and not {position!r:.40}. Use select(ids), or "
@@ -212,8 +219,8 @@ class Episodes:
             )
         if not -len(self) <= position < len(self):
             raise IndexError(
-                f"There are {len(self)} episodes. For the one with the id {position}, use "
-                f"select([{position}])[0]."
+                f"[] counts the positions 0 to {len(self) - 1}, and select(ids) takes ids. There "
+                f"are {ids_text(self.ids)}."
             )
         return Episode(self, int(self._positions[position]))
 

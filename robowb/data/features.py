@@ -109,7 +109,13 @@ class Features(Frames):
         self.encoder, self.devices = encoder, devices
         trial = np.random.default_rng(0).integers(0, 256, (2, 3, *self.size), np.uint8)
         trial[1] = np.sort(trial[1], axis=-1) // 2
-        self.trial = encode(encoder, trial)
+        try:
+            self.trial = encode(encoder, trial)
+        except (RuntimeError, TypeError) as error:
+            raise BadInput(
+                f"The encoder fails on frames as uint8 of the shape {list(trial.shape)}: {error}. "
+                "Let its forward scale them, as in frames / 255, and check size."
+            ) from error
         self.shape, self.dtype = self.trial.shape[1:], self.trial.dtype
         if not self._is_like(np.concatenate([encode(encoder, trial[[n]]) for n in (0, 1)]), 2e-2):
             raise BadInput(

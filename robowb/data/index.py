@@ -7,8 +7,8 @@ __all__ = ['READERS_REVISION', 'WIDEST_COLUMN', 'Footage', 'Rows', 'spans', 'num
 
 # %% ../../nbs/data/index.ipynb #100ceafa
 import collections
-import dataclasses
 import math
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,6 +65,24 @@ def numbered_places(group: int, rows: ArrayLike) -> Ints:
     return np.stack(np.broadcast_arrays(group, np.asarray(rows, np.int64)), 1)
 
 # %% ../../nbs/data/index.ipynb #eab3d06d
+@dataclass
+class _Form:
+    """A column's rows of one type and shape, and which of the added parts they come from."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    parts: list[int] = field(default_factory=list)
+
+    def extend_to(self, rows: int) -> None:
+        """Zeros hold the place of episodes that lack this form. They are never handed out."""
+        self.path.touch()
+        os.truncate(self.path, rows * self.dtype.itemsize * math.prod(self.shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
 class IndexWriter:
     """Takes what a reader finds. `about` becomes `index.json`."""
 
@@ -78,8 +96,9 @@ class IndexWriter:
         self._starts: dict[int, int] = {}
         self._texts: dict[str, int] = {}
         self._task: list[NDArray[np.int32]] = []
-        self._columns: dict[str, tuple[Path, np.dtype[Any], tuple[int, ...]]] = {}
-        self._present: list[tuple[Rows, frozenset[str]]] = []
+        # A column may have several forms, of which the commonest becomes the column.
+        self._columns: dict[str, list[_Form]] = {}
+        self._added: list[tuple[str, Sequence[int]]] = []
 
     def warn(self, kind: str, problem: str, remedy: str, *where: Any, **named: Any) -> None:
         """Record a warning."""
@@ -89,24 +108,29 @@ class IndexWriter:
         """Record an error."""
         self.findings.append(Finding("error", kind, problem, remedy, *where, **named))
 
-    def _write_column(self, name: str, values: NDArray[Any]) -> bool:
-        shape = values.shape[1:] or (1,)
-        own = (self._folder / f"{len(self._columns)}.column", values.dtype.newbyteorder("="), shape)
-        path, dtype, usual = self._columns.setdefault(name, own)
-        if shape != usual or not np.can_cast(values.dtype, dtype, "same_kind"):
-            return False
-        with path.open("ab") as file:
-            # Zeros hold the place of episodes that lack the column. They are never handed out.
-            file.truncate(self._rows * dtype.itemsize * math.prod(shape))
-            file.write(values.astype(dtype, copy=False).tobytes())
-        return True
+    def _write_column(self, name: str, values: NDArray[Any]) -> None:
+        shape, forms = values.shape[1:] or (1,), self._columns.setdefault(name, [])
+        form = next(
+            (
+                f
+                for f in forms
+                if f.shape == shape and np.can_cast(values.dtype, f.dtype, "same_kind")
+            ),
+            None,
+        )
+        if form is None:
+            path = self._folder / f"{sum(map(len, self._columns.values()))}.column"
+            forms.append(form := _Form(path, values.dtype.newbyteorder("="), shape))
+        form.parts.append(len(self._added))
+        form.extend_to(self._rows)
+        with form.path.open("ab") as file:
+            file.write(values.astype(form.dtype, copy=False).tobytes())
 
     def add(self, rows: Rows) -> None:
         """Append the episodes of a file."""
-        written = frozenset(
-            name for name, values in rows.columns.items() if self._write_column(name, values)
-        )
-        self._present.append((dataclasses.replace(rows, columns={}, texts=(), footage={}), written))
+        for name, values in rows.columns.items():
+            self._write_column(name, values)
+        self._added.append((rows.file, rows.ids))
         used, numbers = np.unique(rows.task, return_inverse=True)
         known = [self._texts.setdefault(rows.texts[n], len(self._texts)) for n in used]
         self._task.append(np.array(known, np.int32)[numbers])
@@ -135,21 +159,26 @@ class IndexWriter:
             for number, footage in episodes.items():
                 self.cameras[camera].setdefault(number, footage)
 
-    def _note_absent_columns(self) -> None:
-        for name, (_, dtype, shape) in self._columns.items():
-            problem = (
-                f"has no column {name!r} of {dtype} and the shape {list(shape)}, as others have."
-            )
-            for rows, written in self._present:
-                if name not in written:
-                    self.fail(
-                        "uneven column",
-                        problem,
-                        "Choose another column.",
-                        rows.ids,
-                        rows.file,
-                        name,
-                    )
+    def _usual_form(self, name: str) -> _Form:
+        """The form that most episodes have. The others get an error."""
+        forms = self._columns[name]
+        usual = max(forms, key=lambda form: sum(len(self._added[part][1]) for part in form.parts))
+        own = {part: form for form in forms for part in form.parts}
+        for part, (file, ids) in enumerate(self._added):
+            if (form := own.get(part)) is not usual:
+                found = form or "missing, or has rows that are empty or differ in length"
+                problem = f"{name} is {found}. In most episodes it is {usual}."
+                self.fail(
+                    "uneven column",
+                    problem,
+                    "Mend the file, or exclude its episodes.",
+                    ids,
+                    file,
+                    name,
+                )
+        for form in forms:
+            form.extend_to(self._rows) if form is usual else form.path.unlink()
+        return usual
 
     def _camera(self, name: str, ids: list[int], files: dict[str, int]) -> tuple[Size, Ints, Ints]:
         """A camera's usual size, each episode's file or -1, and each row's place."""
@@ -187,7 +216,7 @@ class IndexWriter:
 
     def finish(self) -> None:
         """Write `arrays.bin` and `index.json`."""
-        self._note_absent_columns()
+        columns = {name: self._usual_form(name) for name in self._columns}
         ids, files, sizes = sorted(self.lengths), dict[str, int](), {}
         arrays: dict[str, NDArray[Any]] = {
             "ids": np.array(ids, np.int64),
@@ -206,16 +235,15 @@ class IndexWriter:
             for name, array in arrays.items():
                 layout[name] = (out.seek(-out.tell() % 64, 1), array.dtype.str, array.shape)
                 out.write(array.data)
-            for name, (path, dtype, shape) in self._columns.items():
+            for name, form in columns.items():
                 layout[f"column/{name}"] = (
                     out.seek(-out.tell() % 64, 1),
-                    dtype.str,
-                    (self._rows, *shape),
+                    form.dtype.str,
+                    (self._rows, *form.shape),
                 )
-                with path.open("r+b") as column:
-                    column.truncate(self._rows * dtype.itemsize * math.prod(shape))
+                with form.path.open("rb") as column:
                     shutil.copyfileobj(column, out)
-                path.unlink()
+                form.path.unlink()
             out.write(b"\n")
         # As lists of pairs, to keep their order.
         ordered = {

@@ -33,7 +33,8 @@ def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any
             sorted(windows._frames),
             "Give them common names: open_dataset(path, cameras={'top': NAME}).",
         ),
-        "an encoder": (windows._encoder is not None, same.format("encoder")),
+        "the encoder": (windows._encoder_digest, same.format("encoder")),
+        "normalize": (windows._settings["normalize"], same.format("normalize")),
         "frames of the shape": (
             {name: frames.shape for name, frames in windows._frames.items()},
             same.format("size and encoder"),

@@ -6,12 +6,13 @@
 __all__ = ['Scaling', 'Normalizer']
 
 # %% ../../nbs/data/normalizer.ipynb #e85ccdc9
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..base.errors import BadInput
 from ..base.values import convert
 from .statistics import Statistics
 
@@ -27,6 +28,8 @@ class Normalizer(nn.Module):
 
     center: Tensor
     scale: Tensor
+    # Whether this is the copy of one that scales batches, and must agree with them.
+    _follows_data = False
 
     def __init__(self, statistics: Statistics, mode: Scaling = "standard") -> None:
         super().__init__()
@@ -43,10 +46,24 @@ class Normalizer(nn.Module):
             "scale", torch.tensor(np.where(statistics.constant, 1, scale), dtype=torch.float32)
         )
 
-    def forward(self, values: Tensor) -> Tensor:
-        """From the robot's units."""
-        return (values - self.center) / self.scale
+    def _fitting(self, values: Any) -> Tensor:
+        tensor = (
+            values
+            if isinstance(values, Tensor)
+            else torch.tensor(np.asarray(values), dtype=torch.float32, device=self.center.device)
+        )
+        if tensor.shape[-1:] != self.center.shape:
+            width = len(self.center)
+            raise BadInput(
+                f"The normaliser is {width} wide, and the values have the shape "
+                f"{list(tensor.shape)}. If they are padded, give it values[..., :{width}]."
+            )
+        return tensor
 
-    def restore(self, values: Tensor) -> Tensor:
+    def forward(self, values: Any) -> Tensor:
+        """From the robot's units."""
+        return (self._fitting(values) - self.center) / self.scale
+
+    def restore(self, values: Any) -> Tensor:
         """Back to the robot's units."""
-        return values * self.scale + self.center
+        return self._fitting(values) * self.scale + self.center

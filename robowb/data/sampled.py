@@ -62,5 +62,7 @@ class Sampled:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One sample, without the batch's axis. With this, a torch `DataLoader` works too."""
+        if not isinstance(index, int | np.integer):
+            raise TypeError("[] takes one sample's number. For several, use take(indices).")
         sample: dict[str, Any] = _one(self.take([index + len(self) if index < 0 else index]))
         return sample

@@ -22,8 +22,8 @@ from .findings import Unreadable, reading
 from .pictures import Picture, Size
 
 # %% ../../nbs/data/video.ipynb #90c27979
-# FFmpeg's numbers for a stream's colour matrix, where they differ from the default, BT.601.
-_MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M}
+# FFmpeg's numbers for the colour matrices other than BT.601, which is the default.
+_OTHER_MATRICES = {1, 4, 7, 9, 10}
 
 
 class Video:
@@ -69,13 +69,11 @@ class Video:
                 "s."
             )
         self._last = stamp
+        # PyAV applies a frame's matrix only if it is asked for another one.
         rgb = self._converter.reformat(
             frame,
             format="rgb24",
-            src_colorspace=_MATRICES.get(frame.colorspace, Colorspace.DEFAULT),
-            dst_colorspace=Colorspace.SMPTE240M
-            if frame.format.name != "rgb24"
-            else Colorspace.DEFAULT,
+            dst_colorspace=Colorspace.DEFAULT if frame.colorspace in _OTHER_MATRICES else None,
             src_color_range=2 if frame.format.name.startswith("yuvj") else frame.color_range,
         )
         return np.asarray(rgb.to_ndarray(), np.uint8)
@@ -114,9 +112,12 @@ def probe(path: Path) -> Probe:
         if len(packets) < stream.frames:
             # Frames are stored out of order, so a cut leaves holes among the last few.
             shown = shown[shown <= max(decoded_at.max(), shown[0])]
-        if (np.diff(shown) == 0).any():
+        if (np.diff(shown) == 0).any() or (
+            video.container.format.name == "avi" and context.has_b_frames
+        ):
             raise Unreadable(
-                "has frames that share a timestamp.", "Encode it again at a constant rate."
+                "does not give each frame a time of its own.",
+                "Encode it again, as MP4 at a constant rate.",
             )
         keys = np.unique(np.append(stamps[is_key == 1], stamps.min()))
         return Probe(

@@ -6,6 +6,7 @@
 __all__ = ['Windows']
 
 # %% ../../nbs/data/windows.ipynb #a9328f40
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,15 +99,20 @@ class Windows(Sampled):
             if wanted
         }
         self._columns = {name: episodes._vector(name) for name in name_list("columns", columns)}
-        #: With `normalize`, a `Normalizer` for "state" and for "action".
-        self.normalizers = {
+        self._normalizers = {
             what: Normalizer(episodes.statistics(what), normalize)
             for what in self._vectors
             if normalize
         }
         self._refuse_all_masked()
 
+        if encoder is not None and not episodes.cameras:
+            raise BadInput(
+                f"There is an encoder, and no camera of {shown(episodes.path)} is chosen. `robowb "
+                "data info` lists them."
+            )
         self._encoder = None if encoder is None else frozen_copy(encoder)
+        self._encoder_digest = None if self._encoder is None else encoder_digest(self._encoder)
         self._frames = {
             camera: Frames(episodes, camera, read_size(size))
             if self._encoder is None
@@ -125,6 +131,18 @@ class Windows(Sampled):
         }
         for frames in self._frames.values() if convert("cache", cache, bool) else ():
             frames.cache()
+
+    @property
+    def normalizers(self) -> dict[str, Normalizer]:
+        """A `Normalizer` for "state" and for "action". They are copies, for a model to keep."""
+        if not self._normalizers:
+            raise BadInput(
+                "These windows are not normalised. Give Windows normalize='standard' or 'quantile'."
+            )
+        copies = copy.deepcopy(self._normalizers)
+        for normalizer in copies.values():
+            normalizer._follows_data = True
+        return copies
 
     def _count_windows(self, pad: bool) -> None:
         before, after = -self._observed[0], max(self._observed[-1], len(self._acted) - 1)
@@ -161,7 +179,7 @@ class Windows(Sampled):
         values = self._vectors[what].take(self.episodes._index, rows).astype(np.float32)
         finite = np.isfinite(values)
         valid &= finite.all(-1)
-        if normalizer := self.normalizers.get(what):
+        if normalizer := self._normalizers.get(what):
             values = normalizer(torch.from_numpy(values)).numpy()
         return torch.from_numpy(np.where(finite, values, 0))
 
@@ -211,8 +229,8 @@ class Windows(Sampled):
             self._settings,
             [PIXELS_REVISION, *(frames.size for frames in self._frames.values())],
             {name: episodes._column_digest(name) for name in self._columns},
-            training.digest() if training and self.normalizers else None,
-            None if self._encoder is None else encoder_digest(self._encoder),
+            training.digest() if training and self._normalizers else None,
+            self._encoder_digest,
         )
 
     def _episodes(self) -> list[Episodes]:

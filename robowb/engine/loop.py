@@ -18,7 +18,7 @@ from .pulse import Stage
 from .recorder import Recorder
 from .state import load_state
 from .task import Task
-from .transfer import take_weights
+from .transfer import loading_beside_data, take_weights
 from ..runs.checkpoints import checkpoint_folder, step_name
 from ..runs.folder import RunFolder
 
@@ -32,14 +32,15 @@ class Loop:
         self.task, self.learner, self.stop, saved = task, learner, stop, {}
         self.done = self._first = task.start or 0
         self._step_seconds = 0.0
-        if task.start is not None:
-            folder, frozen = (
-                checkpoint_folder(task.path, task.start),
-                task.contract.get("frozen_weights"),
-            )
-            saved = load_state(folder, learner.model, learner.optimizer, frozen)
-        elif task.options.init_from:
-            take_weights(learner.model, Path(task.options.init_from))
+        with loading_beside_data(learner.model, training=True):
+            if task.start is not None:
+                folder, frozen = (
+                    checkpoint_folder(task.path, task.start),
+                    task.contract.get("frozen_weights"),
+                )
+                saved = load_state(folder, learner.model, learner.optimizer, frozen)
+            elif task.options.init_from:
+                take_weights(learner.model, Path(task.options.init_from))
         kinds = {row["kind"] for row in RunFolder(task.path).rows() if row["step"] == self.done}
         # Whether the step that the run stands at has its validation and evaluation.
         self._evaluated = not kinds.isdisjoint(["validation", "eval"])

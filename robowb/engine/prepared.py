@@ -92,7 +92,7 @@ def explain_missing_data(run: RunFolder) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise BadInput(
-            f"The method cannot find its data: {error}. The run was last started in "
-            f"{run.manifest['call']['directory']}. Work from there, or give the data's new place "
-            "with -p NAME PATH."
+            f"The method cannot find its data: {str(error).rstrip('.')}. The run was last started "
+            f"in {run.manifest['call']['directory']}. Work from there, or give the data's new "
+            "place with -p NAME PATH."
         ) from None

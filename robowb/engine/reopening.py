@@ -27,6 +27,7 @@ from .ranks import Ranks
 from .seeding import borrowed_generators, seed_all
 from .state import load_state
 from .stored import restore_method
+from .transfer import loading_beside_data
 from ..runs.checkpoints import find_checkpoint
 from ..runs.contract import differences
 from ..runs.folder import RunFolder
@@ -92,7 +93,8 @@ def evaluate_checkpoint(
                 "does not fit. Evaluate it on the data that it was trained with."
             )
         learner = Learner(prepared, options, Ranks(device), training=False)
-        load_state(folder, learner.model)
+        with loading_beside_data(learner.model, training=False):
+            load_state(folder, learner.model)
         validation = learner.validate(step, StopRequest())
         evaluation = learner.evaluate(step, True, None, StopRequest())
     return {"step": step, "metrics": result_metrics(validation, evaluation)}

@@ -197,10 +197,10 @@ class LeRobotReader(Reader):
 
     def scan(self, index: IndexWriter) -> None:
         meta = Metadata(self.root, self.files)
-        fps, robot = meta.info.get("fps"), meta.info.get("robot_type")
+        robot = meta.info.get("robot_type")
         index.about |= {
             "format": f"lerobot-{meta.info['codebase_version']}",
-            "fps": fps if isinstance(fps, int | float) and fps > 0 else None,
+            "fps": meta.fps(),
             "robot": robot and str(robot),
             "names": {
                 name: dimension_names(feature.get("names"))

@@ -6,6 +6,7 @@
 __all__ = ['CORRECT', 'read_info', 'dimension_names', 'Metadata']
 
 # %% ../../../nbs/data/readers/lerobot_meta.ipynb #9dddc911
+import contextlib
 import json
 import posixpath
 import re
@@ -19,6 +20,7 @@ import pyarrow.parquet as pq
 
 from ...base.errors import BadInput
 from ...base.progress import shown
+from ...base.values import convert
 from ..findings import RESTORE, Finding, Unreadable, reading
 
 # %% ../../../nbs/data/readers/lerobot_meta.ipynb #e2cda3bb
@@ -103,6 +105,8 @@ class Metadata:
         for feature in self.features.values():
             sides = np.ravel(np.array(feature.get("shape"), object)).tolist()
             feature["shape"] = sides if all(isinstance(side, int) for side in sides) else None
+            feature["dtype"] = str(feature.get("dtype") or "").strip().lower()
+        self.cameras = self._find_cameras()
         self.episodes = self._table("episodes", "episode_index")
         self.tasks = {
             n: str(row.get("task") or "") for n, row in self._table("tasks", "task_index").items()
@@ -152,14 +156,32 @@ class Metadata:
                 )
         return table
 
-    @property
-    def cameras(self) -> list[str]:
-        """The features of the dtype `video` or `image`. The files show which of the two each is."""
+    def _find_cameras(self) -> list[str]:
+        """The features of the dtype `video` or `image`, and any other with a folder of videos."""
+        folders = {posixpath.dirname(file) for file in self.files if file.endswith(".mp4")}
+        filmed = {name for folder in folders for name in folder.split("/")[1:]}
         return [
             name
             for name, feature in self.features.items()
-            if feature.get("dtype") in ("video", "image")
+            if feature["dtype"] in ("video", "image") or name in filmed
         ]
+
+    def fps(self) -> float | None:
+        """The frame rate, if it is a number."""
+        with contextlib.suppress(BadInput):
+            if (fps := convert("fps", self.info.get("fps"), float)) > 0:
+                return int(fps) if fps.is_integer() else float(fps)
+        problem = f"fps is {self.info.get('fps')!r}, so the frame rate is unknown."
+        self.findings.append(
+            Finding(
+                "warning",
+                "wrong metadata",
+                problem,
+                "Give it with fps=... (--fps).",
+                file="meta/info.json",
+            )
+        )
+        return None
 
     def paths(self, number: int, camera: str | None = None) -> list[str]:
         """Where an episode's rows or video should be: by the template, then by the usual layout."""
@@ -201,8 +223,14 @@ class Metadata:
             and (len(expected) < 2 or found != expected[0])
         ):
             self._wrong_templates.add(key)
-            problem = f"{key} {self.info.get(key)!r} does not lead to the files, such as {found}."
-            self.findings.append(
-                Finding("warning", "wrong metadata", problem, CORRECT, file="meta/info.json")
+            problem, file = (
+                f"{key} {self.info.get(key)!r} does not lead to the files, such as {found}.",
+                "meta/info.json",
             )
+            if not expected:
+                problem, file = (
+                    f"does not name every episode's file, such as {found}.",
+                    "meta/episodes",
+                )
+            self.findings.append(Finding("warning", "wrong metadata", problem, CORRECT, file=file))
         return found

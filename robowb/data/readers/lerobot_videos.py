@@ -7,6 +7,7 @@ __all__ = ['CameraScan']
 
 # %% ../../../nbs/data/readers/lerobot_videos.ipynb #efd14801
 import collections
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,16 @@ class CameraScan:
     index: IndexWriter
     camera: str
     timestamps: Mapping[int, NDArray[np.float64]]
+
+    @functools.cached_property
+    def _late_start(self) -> float:
+        """Some recorders stamp a row with the end of its period, and so start one frame late."""
+        starts = [times[0] for times in self.timestamps.values()]
+        usual, fps = (
+            float(np.quantile(starts or [0], 0.5, method="lower")),
+            self.index.about["fps"] or np.inf,
+        )
+        return usual if 0 < usual < 1.5 / fps else 0.0
 
     def own_files(self) -> list[str]:
         """The videos that are named like this camera's."""
@@ -150,23 +161,21 @@ class CameraScan:
             return
         chosen = first + np.arange(rows)
         if frames > rows:
-            timed = (
-                video.nearest(video.seconds[first] + self.timestamps[number])
-                if number in self.timestamps
-                else None
-            )
-            fits = (
-                timed is not None
-                and first <= timed[0]
-                and timed[-1] < end
-                and (np.diff(timed) > 0).all()
-            )
-            chosen = timed if fits and timed is not None else chosen
-            way = (
-                "by their timestamps"
-                if fits
-                else "from the start, since their timestamps do not fit"
-            )
+            times = self.timestamps.get(number, np.full(rows, np.nan)) - self._late_start
+            timed = video.nearest(video.seconds[first] + times)
+            fits = first <= timed[0] and timed[-1] < end and (np.diff(timed) > 0).all()
+            if not fits and frames > rows + 2:
+                problem = f"{counts}, and their timestamps do not say which belong together."
+                self.index.fail(
+                    "long video",
+                    problem,
+                    "Cut the video to its rows, or correct their timestamps.",
+                    [number],
+                    file,
+                    self.camera,
+                )
+                return
+            chosen, way = (timed, "by their timestamps") if fits else (chosen, "from the start")
             remedy = "Watch the episode beside its actions, to see that they belong together."
             self.index.warn(
                 "long video",

@@ -17,7 +17,7 @@ from ...base.progress import counted
 from ..findings import Unreadable, reading
 from ..index import Footage, IndexWriter, Rows, numbered_places
 from ..pictures import Picture
-from .flat import Hdf5File, open_hdf5, sort_datasets
+from .flat import Hdf5File, open_hdf5, sort_datasets, warn_of_pictures
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #7367f470
@@ -66,6 +66,14 @@ class RobomimicReader(Reader):
                     name,
                     key,
                 )
+        if longer := [key for key in [*columns, *cameras] if len(datasets[key]) > length]:
+            problem = (
+                f"{demo.name} has {len(datasets[longer[0]]):,} rows of {longer[0]} for {length:,} "
+                "actions."
+            )
+            index.warn(
+                "extra rows", problem, "Those after the last action are not read.", [number], name
+            )
         if (said := demo.attrs.get("num_samples", length)) != length:
             problem = f"{demo.name} has {length:,} rows, and num_samples is {said}."
             index.warn("wrong metadata", problem, "The rows are used as they are.", [number], name)
@@ -85,7 +93,7 @@ class RobomimicReader(Reader):
                 {key: {number: Footage(name, places, size)} for key, size in cameras.items()},
             )
         )
-        index.about["left_out"] += [key for key in others if key not in index.about["left_out"]]
+        warn_of_pictures(index, name, datasets, others)
 
     def scan(self, index: IndexWriter) -> None:
         index.about["format"], first = "robomimic", 0

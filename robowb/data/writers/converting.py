@@ -52,8 +52,12 @@ def check_request(
     at_least(1, chunk=(chunk := 16 if chunk is None else convert("chunk", chunk, int)))
     path = Path(os.path.realpath(absolute(out)))
     check_writable(path)
+    if path == Path.cwd() and not any(path.iterdir()):
+        raise BadInput(
+            "out is the working directory, which cannot be renamed into place. Give a new folder."
+        )
     if path.name.endswith(UNFINISHED) or (
-        path.exists() and (path.is_file() or any(path.iterdir()) or path == Path.cwd())
+        path.exists() and (path.is_file() or any(path.iterdir()))
     ):
         raise BadInput(
             f"{shown(path)} is already in use, and a conversion replaces nothing. Give a new "
