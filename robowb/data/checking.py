@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..base.processes import threaded_map
 from ..base.progress import counted, shown
-from ..base.values import several
+from ..base.values import several, some
 from .choosing import BOOKKEEPING
 from .episodes import Episodes
 from .findings import BadData, Finding, report
@@ -41,7 +41,7 @@ def _by_episode(
 
 def _listed(labels: Sequence[str], flagged: NDArray[np.bool_]) -> str:
     names = [label for label, flag in zip(labels, flagged, strict=True) if flag]
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
+    return ", ".join(some(names, 6))
 
 
 def _numbers(episodes: Episodes, name: str) -> Iterator[Finding]:

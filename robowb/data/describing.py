@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..base.progress import shown
+from ..base.values import some
 from .choosing import BOOKKEEPING, candidates
 from .episodes import Episodes
 from .findings import Finding, ids_text
@@ -62,10 +63,6 @@ def info(episodes: Episodes, findings: Sequence[Finding] = ()) -> dict[str, Any]
     }
 
 
-def _some(items: Sequence[str], most: int) -> list[str]:
-    return [*items[:most], *([f"and {len(items) - most:,} more"] if items[most:] else [])]
-
-
 def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[str]]:
     """The same for a person: some lines for each heading."""
     fps, frames, lengths = facts["fps"], facts["frames"], facts["lengths"]
@@ -104,7 +101,7 @@ def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[s
             ]
     tasks = [f"{text or '(empty)'} ({count:,})" for text, count in facts["tasks"].items()]
     return lines | {
-        "other columns": _some(
+        "other columns": some(
             [
                 f"{name} {column['shape']}"
                 for name, column in facts["columns"].items()
@@ -112,8 +109,8 @@ def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[s
             ],
             40,
         ),
-        "not read": [", ".join(_some(facts["not_read"], 3))] * bool(facts["not_read"]),
-        "instructions": _some(tasks, 8) if any(facts["tasks"]) else ["none"],
+        "not read": [", ".join(some(facts["not_read"], 3))] * bool(facts["not_read"]),
+        "instructions": some(tasks, 8) if any(facts["tasks"]) else ["none"],
         "skipped": [ids_text(n for f in facts["skipped"] for n in f["episodes"]) or "a file"]
         * bool(facts["skipped"]),
         "unreadable": [ids_text(facts["unreadable"])] * bool(facts["unreadable"]),

@@ -13,7 +13,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from ..base.display import COLOURS, Shown, literal, panels, paragraph, picture
+from ..base.display import COLOURS, Shown, figure_html, literal, panels, paragraph, picture
 from ..base.values import several
 from .checking import preformatted
 from .describing import info, info_lines
@@ -33,13 +33,6 @@ def _fitted(size: Size, side: int) -> Size:
     return height, width
 
 
-def _figure(content: str, caption: str) -> str:
-    return (
-        '<figure style="display:inline-block;vertical-align:top;margin:0 8px 8px 0">'
-        f'{content}<figcaption style="font-size:85%">{html.escape(caption)}</figcaption></figure>'
-    )
-
-
 def _video(episode: Episode, camera: str, side: int) -> str:
     episodes = episode._episodes
     size, skip = (
@@ -55,7 +48,7 @@ def _video(episode: Episode, camera: str, side: int) -> str:
     except BadData as error:
         return paragraph(str(error)).html
     source = f"data:video/mp4;base64,{base64.b64encode(video).decode()}"
-    return _figure(
+    return figure_html(
         f'<video controls loop muted style="max-width:100%" src="{source}"></video>', camera
     )
 

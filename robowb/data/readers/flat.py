@@ -168,7 +168,9 @@ class FlatReader(Reader):
             )
         datasets = {key: file.get(key) for key in file if key not in ("ep_len", "ep_offset")}
         # What has an entry for each episode, and not for each row, is no column.
-        columns, cameras, others = sort_datasets(datasets, min(len(lengths) + 1, lengths.sum()))
+        columns, cameras, others = sort_datasets(
+            datasets, min(len(lengths) + 1, int(lengths.sum()))
+        )
         total = max((len(datasets[key]) for key in [*columns, *cameras]), default=0)
         rows = spans(starts, lengths)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...base.processes import threaded_map
 from ...base.progress import counted
-from ..findings import RESTORE, Unreadable, reading
+from ..findings import RESTORE, Unreadable, attempt
 from ..index import IndexWriter, Rows
 from ..pictures import Picture
 from .lerobot_meta import CORRECT, Metadata, dimension_names, read_info
@@ -159,11 +159,7 @@ class LeRobotReader(Reader):
         """Index the parquet files, and return each episode's timestamps."""
 
         def read(file: str) -> Rows | Unreadable | None:
-            try:
-                with reading(self.root / file):
-                    return read_rows(meta, file, files[file])
-            except Unreadable as error:
-                return error
+            return attempt(self.root / file, lambda: read_rows(meta, file, files[file]))
 
         files, read_columns = _data_files(meta, index), set[str]()
         timestamps: dict[int, NDArray[np.float64]] = {}

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ...base.processes import threaded_map
 from ...base.progress import counted
-from ..findings import RESTORE, Unreadable
+from ..findings import RESTORE, Unreadable, attempt
 from ..index import Footage, IndexWriter
 from .lerobot_meta import CORRECT, Metadata
 from ..video import Probe, probe
@@ -68,10 +68,7 @@ class CameraScan:
         )
 
     def _probe(self, file: str) -> Probe | Unreadable:
-        try:
-            return probe(self.meta.root / file)
-        except Unreadable as error:
-            return error
+        return attempt(path := self.meta.root / file, lambda: probe(path))
 
     def _unlisted(self, number: int, files: list[str]) -> list[str]:
         """The videos that may be meant where a v3 episodes table names none."""

@@ -19,7 +19,7 @@ from ...base.errors import BadInput
 from ...base.files import read_json
 from ...base.processes import threaded_map
 from ...base.progress import counted, shown
-from ..findings import Unreadable, reading
+from ..findings import Unreadable, attempt
 from ..index import Footage, IndexWriter, Rows
 from ..pictures import Picture, decode_picture
 from .reader import Reader
@@ -102,11 +102,7 @@ class PackReader(Reader):
         read_json(path, PACK_FORMAT)
 
         def read(shard: dict[str, Any]) -> Rows | Unreadable:
-            try:
-                with reading(self.root / shard["file"]):
-                    return self._read_shard(manifest, shard)
-            except Unreadable as error:
-                return error
+            return attempt(self.root / shard["file"], lambda: self._read_shard(manifest, shard))
 
         try:
             index.about |= {"format": "webdataset"} | {

@@ -17,7 +17,7 @@ from ...base.errors import BadInput, check_names
 from ...base.files import absolute, check_writable, sync
 from ...base.locks import locked
 from ...base.progress import note, shown
-from ...base.values import at_least, convert
+from ...base.values import at_least, convert, some
 from ..episodes import Episodes
 from ..pictures import read_size
 from ..readers.reader import close_handles
@@ -109,7 +109,7 @@ def convert_episodes(
     if names := conversion.left_out:
         note(
             "Left out, since they do not hold a few numbers for each row: "
-            f"{', '.join(names[:5])}{f' and {len(names) - 5} more' * bool(names[5:])}."
+            f"{', '.join(some(names, 5))}."
         )
     with _staged(path) as written:
         if to != "hdf5":
