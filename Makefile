@@ -22,7 +22,7 @@ test: lint ## every check that CI runs
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: ## only the static checks, and that robowb/ is a fresh export
-	@scripts/setup.sh dev
+	@scripts/setup.sh dev lerobot
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
@@ -30,7 +30,7 @@ lint: ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/mypy
 
 export: ## format the notebooks, and generate robowb/ from them
-	@scripts/setup.sh dev
+	@scripts/setup.sh dev lerobot
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 
