@@ -20,7 +20,7 @@ from .base.progress import note, print_columns, shown
 from .base.settings import data_places, settings
 from .base.values import several
 from .data import budget, checking, describing
-from .data.findings import BadData, Finding, ids_text, report
+from .data.findings import BadData, Finding, failed_ids, ids_text, report
 from .data.frames import Frames
 from .data.hub import local_copies
 from .data.opening import open_dataset, survey
@@ -89,9 +89,7 @@ def check(arguments: argparse.Namespace) -> None:
     else:
         print(checked, flush=True)
     if not checked.ok:
-        bad = ids_text(
-            n for finding in checked.findings if finding.level == "error" for n in finding.episodes
-        )
+        bad = ids_text(failed_ids(checked.findings))
         raise BadInput(
             f"Cannot read {bad or 'some episodes'}. Mend the files, or train without them: "
             "open_dataset has skip_bad and exclude."

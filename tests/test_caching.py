@@ -138,6 +138,8 @@ def test_features_from_other_processes():
     """The way to the GPUs, with the CPU as the device."""
     episodes, encoder = open_dataset(record("set", LENGTHS)), Encoder().eval()
     where = np.array([2, 0]), np.array([16, 3])
-    live = (encoded := features.Features(episodes, TOP, None, encoder, ["cpu:0"])).take(*where)
+    weights = features.encoder_digest(encoder)
+    encoded = features.Features(episodes, TOP, None, encoder, weights, ["cpu:0"])
+    live = encoded.take(*where)
     encoded.cache()
     assert encoded.stored and np.allclose(encoded.take(*where), live, atol=1e-6)

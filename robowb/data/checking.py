@@ -19,7 +19,7 @@ from ..base.progress import counted, shown
 from ..base.values import several, some
 from .choosing import BOOKKEEPING
 from .episodes import Episodes
-from .findings import BadData, Finding, report
+from .findings import BadData, Finding, failed_ids, report
 from .index import Ints
 from .statistics import statistics_of
 
@@ -155,10 +155,7 @@ def _decoding(episodes: Episodes, known: Sequence[Finding]) -> Iterator[Finding]
         found, number = list[Finding](), int(index.ids[position])
         for camera in (name for name in cameras if not {(number, name), (number, "")} & failed):
             try:
-                collections.deque(
-                    episodes._source.pictures(camera, position, np.arange(index.lengths[position])),
-                    0,
-                )
+                collections.deque(episodes._source.pictures(camera, position), 0)
             except BadData as error:
                 found += error.findings
         return found
@@ -198,12 +195,7 @@ def check(
 ) -> Checked:
     """Check some episodes. `known` has the index's findings for them, if the caller has those."""
     findings = list(episodes._findings() if known is None else known)
-    faulty = {
-        n
-        for f in findings
-        if f.level == "error" and f.key not in episodes._cameras.values()
-        for n in f.episodes
-    }
+    faulty = failed_ids(f for f in findings if f.key not in episodes._cameras.values())
     if sound := [number for number in episodes.ids if number not in faulty]:
         readable = episodes.select(sound)
         names = [what for what in ("state", "action") if episodes._has(what)]

@@ -17,7 +17,7 @@ from ..base.progress import shown
 from ..base.values import some
 from .choosing import BOOKKEEPING, candidates
 from .episodes import Episodes
-from .findings import Finding, ids_text
+from .findings import Finding, failed_ids, ids_text
 
 # %% ../../nbs/data/describing.ipynb #aee7cfc2
 def info(episodes: Episodes, findings: Sequence[Finding] = ()) -> dict[str, Any]:
@@ -57,9 +57,7 @@ def info(episodes: Episodes, findings: Sequence[Finding] = ()) -> dict[str, Any]
         },
         "not_read": index.about["left_out"],
         "tasks": dict(collections.Counter(episodes.tasks).most_common()),
-        "unreadable": sorted(
-            {number for f in findings if f.level == "error" for number in f.episodes}
-        ),
+        "unreadable": sorted(failed_ids(findings)),
     }
 
 

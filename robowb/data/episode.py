@@ -51,13 +51,8 @@ class Episode:
         """The action in each row, which leads to the next row."""
         return self["action"]
 
-    def _pictures(
-        self, camera: str, size: Any = None, steps: Ints | None = None
-    ) -> Iterator[Picture]:
-        name, steps = (
-            self._episodes._cameras[camera],
-            np.arange(len(self)) if steps is None else steps,
-        )
+    def _pictures(self, camera: str, size: Any, steps: Ints) -> Iterator[Picture]:
+        name = self._episodes._cameras[camera]
         try:
             yield from self._episodes._source.pictures(name, self._position, steps, read_size(size))
         finally:

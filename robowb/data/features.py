@@ -29,6 +29,7 @@ from .frames import Frames
 from .index import Ints
 from .pictures import Size
 from .store import Stored
+from .threads import threads
 
 # %% ../../nbs/data/features.ipynb #5a4d77f7
 FRAMES_AT_ONCE = 32
@@ -95,7 +96,7 @@ def encoding_on(encoder: nn.Module, devices: list[str]) -> Iterator[Encode]:
 
 # %% ../../nbs/data/features.ipynb #e1f9ebfc
 class Features(Frames):
-    """What an encoder makes of each of a camera's frames."""
+    """What an encoder makes of each of a camera's frames. `weights` is its `encoder_digest`."""
 
     def __init__(
         self,
@@ -103,10 +104,11 @@ class Features(Frames):
         camera: str,
         size: Size | None,
         encoder: nn.Module,
+        weights: str,
         devices: list[str],
     ) -> None:
         super().__init__(episodes, camera, size)
-        self.encoder, self.devices = encoder, devices
+        self.encoder, self.weights, self.devices = encoder, weights, devices
         trial = np.random.default_rng(0).integers(0, 256, (2, 3, *self.size), np.uint8)
         trial[1] = np.sort(trial[1], axis=-1) // 2
         try:
@@ -136,10 +138,10 @@ class Features(Frames):
 
     def _identity(self) -> dict[str, Any]:
         """The encoder, as the first of those with its weights that behaves as it does."""
-        weights, what = encoder_digest(self.encoder), f"trial of {type(self.encoder).__name__}"
+        what = f"trial of {type(self.encoder).__name__}"
         for variant in itertools.count():
             recipe = {
-                "encoder": weights,
+                "encoder": self.weights,
                 "variant": variant,
                 "trial": self.size,
                 "dtype": self.dtype.name,
@@ -152,7 +154,7 @@ class Features(Frames):
             )
             if self._is_like(known := np.load(folder / "trial.npy"), 1e-4):
                 break
-        return {"encoder": weights, "trial": digest(known)}
+        return {"encoder": self.weights, "trial": digest(known)}
 
     def _get(self) -> Stored | str:
         on_cpu = contextlib.nullcontext(lambda frames: encode(self.encoder, frames))
@@ -164,12 +166,8 @@ class Features(Frames):
                 **self._identity(),
             )
             # The episodes already share the cores, one thread each.
-            before = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
+            with threads(1):
                 return store.get(self.positions)
-            finally:
-                torch.set_num_threads(before)
 
     def live(self, positions: Ints, steps: Ints) -> NDArray[Any]:
         frames, encoder, device = super().live(positions, steps), self.encoder, "cpu"

@@ -51,9 +51,7 @@ class Frames:
 
     def decoded(self, position: int, most: int) -> Iterator[NDArray[np.uint8]]:
         """All of an episode's frames, in pieces of at `most` so many."""
-        pictures = self.source.pictures(
-            self.camera, position, np.arange(self.source.index.lengths[position]), self.size
-        )
+        pictures = self.source.pictures(self.camera, position, size=self.size)
         for piece in itertools.batched(pictures, most):
             yield np.stack(
                 [picture.transpose(2, 0, 1) for picture in piece],

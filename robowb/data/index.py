@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..base.files import read_json, to_json
-from .findings import Finding
+from .findings import Finding, failed_ids
 from .pictures import Size
 
 # %% ../../nbs/data/index.ipynb #769f6452
@@ -51,6 +51,13 @@ class Rows:
     texts: Sequence[str]
     task: Ints
     footage: dict[str, dict[int, Footage]] = field(default_factory=dict)
+
+    def add_camera(self, name: str, places: Ints, size: Size) -> None:
+        """A camera whose pictures are in the same file. `places` has one for each row."""
+        parts = np.split(places, np.cumsum(self.lengths)[:-1])
+        self.footage[name] = {
+            n: Footage(self.file, own, size) for n, own in zip(self.ids, parts, strict=True)
+        }
 
 
 def spans(starts: Ints, lengths: Ints) -> Ints:
@@ -194,12 +201,7 @@ class IndexWriter:
                 odd,
                 key=name,
             )
-        known = {
-            n
-            for f in self.findings
-            if f.level == "error" and f.key in ("", name)
-            for n in f.episodes
-        }
+        known = failed_ids(f for f in self.findings if f.key in ("", name))
         if lacking := [number for number in ids if number not in episodes and number not in known]:
             self.fail(
                 "missing pictures", f"{name} has none.", "Choose other cameras.", lacking, key=name

@@ -19,7 +19,7 @@ from ..base.settings import data_places
 from ..base.values import convert
 from .choosing import id_list
 from .episodes import Episodes
-from .findings import BadData, Finding, ids_text, report
+from .findings import BadData, Finding, failed_ids, ids_text, report
 from .hub import download, is_hub_id, lerobot_home
 from .index import Ints
 from .sources import Source
@@ -146,7 +146,7 @@ def open_dataset(
         fps=fps,
     )
     errors = [finding for finding in findings if finding.level == "error"]
-    bad = sorted({number for finding in errors for number in finding.episodes})
+    bad = sorted(failed_ids(errors))
     good = found._positions[~np.isin(found._index.ids[found._positions], bad)]
     if errors and not (skip_bad and len(good)):
         ways = [f"To go on with the other {len(good):,}, use skip_bad=True (--skip-bad)."] * bool(

@@ -145,10 +145,11 @@ class Source:
         return self._contents[camera]
 
     def pictures(
-        self, camera: str, position: int, steps: Ints, size: Size | None = None
+        self, camera: str, position: int, steps: Ints | None = None, size: Size | None = None
     ) -> Iterator[Picture]:
-        """An episode's pictures at some of its steps. Rising steps are the fastest."""
+        """An episode's pictures at some of its steps, or at all. Rising steps are the fastest."""
         index, file = self.index, self.index.file(position, camera)
+        steps = np.arange(index.lengths[position]) if steps is None else steps
         try:
             with reading(self.reader.root / file):
                 for place in index.arrays[f"places/{camera}"][

@@ -111,16 +111,19 @@ class Windows(Sampled):
                 f"There is an encoder, and no camera of {shown(episodes.path)} is chosen. `robowb "
                 "data info` lists them."
             )
-        self._encoder = None if encoder is None else frozen_copy(encoder)
-        self._encoder_digest = None if self._encoder is None else encoder_digest(self._encoder)
-        self._frames = {
-            camera: Frames(episodes, camera, read_size(size))
-            if self._encoder is None
-            else Features(
-                episodes, camera, read_size(size), self._encoder, encoder_devices(encoder_device)
-            )
-            for camera in episodes.cameras
-        }
+        self._encoder_digest: str | None = None
+        self._frames: dict[str, Frames]
+        if encoder is None:
+            self._frames = {
+                name: Frames(episodes, name, read_size(size)) for name in episodes.cameras
+            }
+        else:
+            encoder, devices = frozen_copy(encoder), encoder_devices(encoder_device)
+            self._encoder_digest = weights = encoder_digest(encoder)
+            self._frames = {
+                name: Features(episodes, name, read_size(size), encoder, weights, devices)
+                for name in episodes.cameras
+            }
         self._settings = {
             "history": history,
             "future": future,
@@ -201,7 +204,7 @@ class Windows(Sampled):
             camera: torch.from_numpy(frames.take(positions, observed))
             for camera, frames in self._frames.items()
         }
-        batch: dict[str, Any] = {"images" if self._encoder is None else "features": pictures}
+        batch: dict[str, Any] = {"images" if self._encoder_digest is None else "features": pictures}
         if "state" in self._vectors:
             batch["state"] = self._numbers("state", starts + observed, seen)
         if "action" in self._vectors:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..base.errors import BadInput
 from ..base.files import digest, file_digest, write_atomic
 from ..base.progress import note, shown
+from ..data.threads import threads
 from .batches import as_array
-from .devices import threads
 from .learner import new_model
 from .method import Method
 from .saver import same_bytes

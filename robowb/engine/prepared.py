@@ -15,9 +15,9 @@ from ..base.errors import BadInput
 from ..base.files import digest, plain
 from ..data.episodes import noting_datasets
 from ..data.sampled import Sampled
+from ..data.threads import threads
 from .batches import Samples
 from .data_digests import samples_digest
-from .devices import threads
 from .method import Method
 from .seeding import seed_all
 from ..runs.contract import differences, not_allowed

@@ -19,15 +19,7 @@ import numpy as np
 
 from ...base.errors import BadInput
 from ..findings import Unreadable, reading
-from robowb.data.index import (
-    WIDEST_COLUMN,
-    Footage,
-    IndexWriter,
-    Ints,
-    Rows,
-    numbered_places,
-    spans,
-)
+from ..index import WIDEST_COLUMN, IndexWriter, Ints, Rows, numbered_places, spans
 from ..pictures import Picture, Size, as_rgb, picture_size
 from .reader import Reader
 
@@ -200,25 +192,16 @@ class FlatReader(Reader):
                 "Check ep_len and ep_offset.",
                 file=name,
             )
-        places = np.split(numbered_places(0, rows), lengths.cumsum()[:-1])
-        footage = {
-            key: {n: Footage(name, own, size) for n, own in zip(ids, places, strict=False)}
-            for key, size in cameras.items()
-        }
         if len(rows) and total:
             values = {
                 key: dataset[:].take(rows, axis=0, mode="clip") for key, dataset in columns.items()
             }
-            index.add(
-                Rows(
-                    name,
-                    ids,
-                    lengths.tolist(),
-                    values,
-                    *_instructions(file, record, rows, lengths),
-                    footage,
-                )
+            found = Rows(
+                name, ids, lengths.tolist(), values, *_instructions(file, record, rows, lengths)
             )
+            for key, size in cameras.items():
+                found.add_camera(key, numbered_places(0, rows), size)
+            index.add(found)
         index.about |= {"fps": _rate(file)} | {
             key: record[key] for key in ("fps", "robot", "names") if key in record
         }

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...base.processes import threaded_map
 from ...base.progress import counted
-from ..findings import RESTORE, Unreadable, attempt
+from ..findings import RESTORE, Unreadable, attempt, failed_ids
 from ..index import IndexWriter, Rows
 from ..pictures import Picture
 from .lerobot_meta import CORRECT, Metadata, dimension_names, read_info
@@ -85,12 +85,7 @@ def _compare_rows(meta: Metadata, index: IndexWriter, rows: Rows) -> None:
 
 def _compare_tables(meta: Metadata, index: IndexWriter) -> None:
     """Report episodes that are listed and not found, or the reverse, and totals that differ."""
-    failed = {
-        number
-        for finding in index.findings
-        if finding.level == "error"
-        for number in finding.episodes
-    }
+    failed = failed_ids(index.findings)
     missing = collections.defaultdict(list)
     for number in sorted(meta.episodes.keys() - index.lengths.keys() - failed):
         missing[meta.locate(number) or (meta.paths(number) or [""])[-1]].append(number)

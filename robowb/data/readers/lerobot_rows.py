@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..findings import Unreadable
-from ..index import WIDEST_COLUMN, Footage, Ints, Rows, numbered_places
+from ..index import WIDEST_COLUMN, Ints, Rows, numbered_places
 from ..pictures import Picture, decode_picture
 from .lerobot_meta import Metadata
 
@@ -148,7 +148,7 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
     )
     order = np.lexsort((columns.get("frame_index", np.zeros((count, 1)))[:, 0], episode))
     columns = {key: values[order] for key, values in columns.items()}
-    ids, starts, lengths = np.unique(episode[order], return_index=True, return_counts=True)
+    ids, lengths = np.unique(episode[order], return_counts=True)
     rows = Rows(
         name,
         ids.tolist(),
@@ -159,8 +159,5 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
     for camera in embedded:
         with contextlib.closing(PictureTable(meta.root / name)) as table:
             height, width, _ = table.picture(camera, 0, meta.root).shape
-        places = np.split(numbered_places(0, order), starts[1:])
-        rows.footage[camera] = {
-            n: Footage(name, own, (height, width)) for n, own in zip(rows.ids, places, strict=True)
-        }
+        rows.add_camera(camera, numbered_places(0, order), (height, width))
     return rows

@@ -20,7 +20,7 @@ from ...base.files import read_json
 from ...base.processes import threaded_map
 from ...base.progress import counted, shown
 from ..findings import Unreadable, attempt
-from ..index import Footage, IndexWriter, Rows
+from ..index import IndexWriter, Rows
 from ..pictures import Picture, decode_picture
 from .reader import Reader
 
@@ -31,10 +31,6 @@ PACK_KIND, PACK_FORMAT = "robowb-webdataset", 1
 def sample_key(episode: int, step: int) -> str:
     """What the names of a sample's members start with."""
     return f"{episode:06d}_{step:06d}"
-
-
-def _open_shard(path: Path) -> io.FileIO:
-    return io.FileIO(path)
 
 
 class PackReader(Reader):
@@ -54,7 +50,7 @@ class PackReader(Reader):
             for number, length in shard["episodes"]
             for step in range(length)
         ]
-        with tarfile.open(self.root / name, "r:") as tar, _open_shard(self.root / name) as file:
+        with tarfile.open(self.root / name, "r:") as tar, io.FileIO(self.root / name) as file:
             places = {member.name: (member.offset_data, member.size) for member in tar}
             wanted = ["json", *manifest["columns"].values(), *manifest["cameras"].values()]
             if (
@@ -80,13 +76,9 @@ class PackReader(Reader):
             rows = Rows(name, ids, lengths, columns, texts.tolist(), task)
             for camera, ending in manifest["cameras"].items():
                 height, width, _ = decode_picture(content(keys[0], ending)).shape
-                parts = np.split(
-                    np.array([places[f"{key}.{ending}"] for key in keys]), np.cumsum(lengths)[:-1]
+                rows.add_camera(
+                    camera, np.array([places[f"{key}.{ending}"] for key in keys]), (height, width)
                 )
-                rows.footage[camera] = {
-                    n: Footage(name, own, (height, width))
-                    for n, own in zip(ids, parts, strict=True)
-                }
         if "action" in columns:
             # A sample has a ready chunk of actions, of which the first is its own.
             columns["action"] = columns["action"][:, 0]
@@ -132,4 +124,4 @@ class PackReader(Reader):
                 index.add(rows)
 
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:
-        return decode_picture(os.pread(self.handle(file, _open_shard).fileno(), place[1], place[0]))
+        return decode_picture(os.pread(self.handle(file, io.FileIO).fileno(), place[1], place[0]))

@@ -28,7 +28,7 @@ def listing(root: Path, tops: Iterable[str]) -> tuple[list[str], str]:
     def visit(folder: int, prefix: str, names: Iterable[str]) -> None:
         for name in names:
             try:
-                # Relative to an open folder, which halves the time for a hundred thousand files.
+                # Relative to an open folder, so the system does not walk each whole path again.
                 status = os.stat(name, dir_fd=folder)
                 if not stat.S_ISDIR(status.st_mode):
                     found.append(
@@ -98,12 +98,10 @@ class Reader:
         self, file: str, opener: Callable[[Path], Handle], keep: int = MOST_OPEN_FILES
     ) -> Handle:
         """A file, kept open for this thread. Handles that hold much memory `keep` few others."""
-        if (
-            _handles.pid != os.getpid()
-            or (key := (self.root, self.stamp, file)) not in _handles.open
-        ):
+        key = (self.root, self.stamp, file)
+        if _handles.pid != os.getpid() or key not in _handles.open:
             close_handles(keep)
-            _handles.open[key := (self.root, self.stamp, file)] = opener(self.root / file)
+            _handles.open[key] = opener(self.root / file)
         _handles.open.move_to_end(key)
         handle: Handle = _handles.open[key]
         return handle

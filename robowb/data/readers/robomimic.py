@@ -15,7 +15,7 @@ import numpy as np
 
 from ...base.progress import counted
 from ..findings import Unreadable, reading
-from ..index import Footage, IndexWriter, Rows, numbered_places
+from ..index import IndexWriter, Rows, numbered_places
 from ..pictures import Picture
 from .flat import Hdf5File, open_hdf5, sort_datasets, warn_of_pictures
 from .reader import Reader
@@ -78,63 +78,44 @@ class RobomimicReader(Reader):
             problem = f"{demo.name} has {length:,} rows, and num_samples is {said}."
             index.warn("wrong metadata", problem, "The rows are used as they are.", [number], name)
         places = numbered_places(int(demo.name.rpartition("_")[2]), range(length))
-        index.add(
-            Rows(
-                name,
-                [number],
-                [length],
-                {
-                    key: dataset[:length]
-                    for key, dataset in columns.items()
-                    if len(dataset) >= length
-                },
-                [str(_attribute(demo, "ep_meta").get("lang") or text)],
-                np.zeros(length, np.int64),
-                {key: {number: Footage(name, places, size)} for key, size in cameras.items()},
-            )
-        )
+        values = {
+            key: dataset[:length] for key, dataset in columns.items() if len(dataset) >= length
+        }
+        texts = [str(_attribute(demo, "ep_meta").get("lang") or text)]
+        rows = Rows(name, [number], [length], values, texts, np.zeros(length, np.int64))
+        for key, size in cameras.items():
+            rows.add_camera(key, places, size)
+        index.add(rows)
         warn_of_pictures(index, name, datasets, others)
+
+    def _scan_file(self, index: IndexWriter, name: str, file: Any, first: int) -> int:
+        """Index a file whose ids start at `first`, and return where the next file's start."""
+        if "data" not in file:
+            raise Unreadable("has no group `data`.", "Move it out of the dataset's folder.")
+        data, pattern = file["data"], re.compile(r"demo_(0|[1-9]\d*)")
+        said = _attribute(data, "problem_info").get("language_instruction")
+        said = said or instruction_in_name(name)
+        text = (" ".join(said) if isinstance(said, list) else str(said)).strip('"')
+        rate = (_attribute(data, "env_args").get("env_kwargs") or {}).get("control_freq")
+        index.about["fps"] = index.about["fps"] or rate
+        demos = sorted(int(key[5:]) for key in data if pattern.fullmatch(key))
+        if strays := [key for key in data if not pattern.fullmatch(key)]:
+            problem = f"has groups such as data/{strays[0]}, which are not read."
+            index.warn("stray group", problem, "Name episodes demo_0, demo_1 and so on.", file=name)
+        for demo in demos:
+            try:
+                with reading(self.root / name):
+                    self._scan_demo(index, name, data[f"demo_{demo}"], first + demo, text)
+            except Unreadable as error:
+                index.findings.append(error.finding(name, [first + demo]))
+        return first + max(demos, default=-1) + 1
 
     def scan(self, index: IndexWriter) -> None:
         index.about["format"], first = "robomimic", 0
         for name in counted((name for name in self.files), "indexing", len(self.files), "file"):
             try:
                 with reading(self.root / name), open_hdf5(self.root / name) as file:
-                    if "data" not in file:
-                        raise Unreadable(
-                            "has no group `data`.", "Move it out of the dataset's folder."
-                        )
-                    data = file["data"]
-                    said = _attribute(data, "problem_info").get(
-                        "language_instruction"
-                    ) or instruction_in_name(name)
-                    text = (" ".join(said) if isinstance(said, list) else str(said)).strip('"')
-                    rate = (_attribute(data, "env_args").get("env_kwargs") or {}).get(
-                        "control_freq"
-                    )
-                    index.about["fps"] = index.about["fps"] or rate
-                    demos = sorted(
-                        int(key[5:]) for key in data if re.fullmatch(r"demo_(0|[1-9]\d*)", key)
-                    )
-                    if strays := [
-                        key for key in data if not re.fullmatch(r"demo_(0|[1-9]\d*)", key)
-                    ]:
-                        problem = f"has groups such as data/{strays[0]}, which are not read."
-                        index.warn(
-                            "stray group",
-                            problem,
-                            "Name episodes demo_0, demo_1 and so on.",
-                            file=name,
-                        )
-                    offset, first = first, first + max(demos, default=-1) + 1
-                    for demo in demos:
-                        try:
-                            with reading(self.root / name):
-                                self._scan_demo(
-                                    index, name, data[f"demo_{demo}"], offset + demo, text
-                                )
-                        except Unreadable as error:
-                            index.findings.append(error.finding(name, [offset + demo]))
+                    first = self._scan_file(index, name, file, first)
             except Unreadable as error:
                 index.findings.append(error.finding(name))
 

@@ -10,7 +10,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...base.progress import Progress
@@ -79,8 +78,8 @@ class Conversion:
 
     def pictures(self, episode: Episode, camera: str) -> Iterator[Picture]:
         """An episode's pictures, in order."""
-        name, steps = self.episodes._cameras[camera], np.arange(len(episode))
-        return self.episodes._source.pictures(name, episode._position, steps, self.sizes[camera])
+        name = self.episodes._cameras[camera]
+        return self.episodes._source.pictures(name, episode._position, size=self.sizes[camera])
 
     def tasks(self, episode: Episode) -> list[str]:
         """The instruction in each of an episode's rows."""
