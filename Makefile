@@ -1,6 +1,6 @@
 # Each target installs what it needs into .venv first.
 BIN := .venv/bin
-EXTRAS ?= lerobot
+EXTRAS ?= lerobot metaworld pusht
 M ?= babyai
 KILLS ?= 40
 SEED ?= 0
@@ -13,16 +13,18 @@ help: ## list the targets
 
 setup: ## only install; add extras with EXTRAS="lab transformers"
 	@scripts/setup.sh $(EXTRAS)
+	@scripts/system_packages.sh
 
 demo: setup ## collect data, train BabyAI's four learning rules, and write a report
 	@$(BIN)/robowb demo
 
 test: lint ## every check that CI runs
+	@scripts/system_packages.sh
 	$(BIN)/nbdev-test --n-workers 2
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: ## only the static checks, and that robowb/ is a fresh export
-	@scripts/setup.sh dev lerobot
+	@scripts/setup.sh dev lerobot metaworld pusht
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
@@ -30,12 +32,12 @@ lint: ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/mypy
 
 export: ## format the notebooks, and generate robowb/ from them
-	@scripts/setup.sh dev lerobot
+	@scripts/setup.sh dev lerobot metaworld pusht
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 
 lab: ## open JupyterLab; as root, add FLAGS=--allow-root
-	@scripts/setup.sh lab
+	@scripts/setup.sh lab $(EXTRAS)
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(FLAGS)
 
 learn: setup ## train method M over seeds with its controls, and check its required figures

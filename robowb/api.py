@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from robowb.engine.calls import Call
     from robowb.engine.method import Method
     from robowb.engine.origins import Origin
+    from robowb.outcomes.rollouts import Rollouts
 
 # %% ../nbs/api.ipynb #cfccf993
 class Run(RunFolder):
@@ -48,8 +49,10 @@ class Run(RunFolder):
 
         return plot_curves(self, [names] if isinstance(names, str) else names)
 
-    def load(self, step: int | None = None, *, method: "Method | None" = None) -> "nn.Module":
+    def load(self, step: int | str | None = None, *, method: "Method | None" = None) -> "nn.Module":
         """The model at a saved step, the latest by default, on the CPU and in eval mode.
+
+        The step "best" is the one with the highest success on the curve's episodes.
 
         A method of your own is rebuilt by running the source that is stored with the run, so
         load only runs that you trust. Pass `method` to build the model with that instead.
@@ -59,19 +62,37 @@ class Run(RunFolder):
         return load_model(self, step, method or self._live)
 
     def evaluate(
-        self, step: int | None = None, *, method: "Method | None" = None, **changes: Any
+        self,
+        step: int | str | None = None,
+        *,
+        method: "Method | None" = None,
+        out: str | os.PathLike[str] | None = None,
+        **changes: Any,
     ) -> dict[str, Any]:
-        """Evaluate a checkpoint again: with some fields changed, or by an edited `method`."""
+        """Evaluate a checkpoint again: with some fields changed, or by an edited `method`.
+
+        The run is not changed. Rollouts and pictures are kept only if `out` names a new folder.
+        """
         from robowb.engine.reopening import evaluate_checkpoint
 
-        return evaluate_checkpoint(self, step, changes, method or self._live)
+        return evaluate_checkpoint(self, step, changes, method or self._live, out)
+
+    def rollouts(self, step: int | None = None, *, name: str | None = None) -> "Rollouts":
+        """What `roll_out` stored at a step, the latest by default. `name` chooses among several."""
+        from robowb.analysis.played import one_of
+
+        return one_of(self, step, name)
 
     def stop(self) -> None:
         """Ask whichever process trains this run to save and leave, and wait until it has."""
         stop_runs([self.path])
 
     def resume(
-        self, *, step: int | None = None, out: str | os.PathLike[str] | None = None, **changes: Any
+        self,
+        *,
+        step: int | str | None = None,
+        out: str | os.PathLike[str] | None = None,
+        **changes: Any,
     ) -> "Run":
         """Continue the run with its stored method and options, and return it when it is finished.
 
@@ -154,7 +175,7 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     launcher       "auto", "kernel" or "torchrun"
     log_every, eval_every, save_every   in steps; 0 evaluates or saves only at the end
     save_minutes   30; the longest time between checkpoints
-    keep_last      checkpoints to keep; all by default
+    keep_last      checkpoints to keep, beside the best; all by default
     max_minutes    save and stop within this time; no limit by default
     gpu_memory_fraction   a cap for a shared GPU; none by default
     wandb_mode     "disabled", "offline" or "online"

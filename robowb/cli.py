@@ -37,6 +37,36 @@ def _add_values(command: argparse.ArgumentParser, meaning: str) -> None:
     )
 
 
+def _add_collect(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(module="data_commands", function="collect")
+    command.add_argument(
+        "env",
+        metavar="ENV",
+        help=(
+            "two_room, tabletop, pusht, metaworld/TASK, libero/SUITE/TASK, babyai/LEVEL or a "
+            "Gymnasium id"
+        ),
+    )
+    command.add_argument("--episodes", required=True, metavar="N", help="how many to keep")
+    command.add_argument("--out", dest="folder", required=True, metavar="DIR", help="a new folder")
+    _add_values(
+        command,
+        "set an option of the environment, such as -p body arm3, -p size 96 or -p cameras wrist",
+    )
+    for flag, value, meaning in [
+        ("policy", "NAME", "expert (the default, if there is one), explore or random"),
+        ("noise", "X", "the deviation of noise on each action, where 1 is half its range"),
+        ("keep", "WHICH", "successes (the default for an expert, except in two_room) or all"),
+        ("seed", "N", "of the first episode; by default 0"),
+        ("to", "FORMAT", "hdf5 (flat, the default) or lerobot (v3.0)"),
+        ("codec", "NAME", "for lerobot png (the default, lossless), h264 or av1"),
+        ("workers", "N", "simulator processes; by default one for each core"),
+        ("timeout", "SECONDS", "after which a step counts as hung; by default 60"),
+    ]:
+        command.add_argument(f"--{flag}", metavar=value, help=meaning)
+    command.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
 def _add_data_commands(data: argparse.ArgumentParser) -> None:
     commands = data.add_subparsers(metavar="COMMAND", required=True)
 
@@ -119,6 +149,16 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
             "--skip-bad", action="store_true", help="leave out unreadable episodes, and say which"
         )
 
+    _add_collect(
+        commands.add_parser(
+            "collect",
+            help="record episodes in a simulator",
+            description=(
+                "Record a scripted policy's episodes. If it is stopped, the same command continues."
+            ),
+        )
+    )
+
 
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = _Parser(
@@ -171,7 +211,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--nproc", metavar="N", help="the number of ranks, which must divide the run's shards"
     )
     command.add_argument(
-        "--step", type=int, metavar="N", help="the saved step to branch off; by default the latest"
+        "--step", metavar="N", help="the saved step to branch off, or best; by default the latest"
     )
     command.add_argument(
         "--out", metavar="DIR", help="the folder of a new branch, which may change any parameter"
@@ -190,8 +230,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     command = add("eval", "evaluate", "evaluate a checkpoint again")
     command.add_argument("run", metavar="RUN", help="the run's folder")
+    command.add_argument("--step", metavar="N", help="a saved step, or best; by default the latest")
     command.add_argument(
-        "--step", type=int, metavar="N", help="a saved step; by default the latest"
+        "--out", dest="folder", metavar="DIR", help="a new folder for its rollouts and pictures"
     )
     _add_values(command, "change a field of the method, or device")
     command.add_argument(
@@ -206,10 +247,18 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="by default report.html in the one folder named, or else here",
     )
 
-    _add_data_commands(add("data", "", "look at a dataset, check it, cache it or convert it"))
+    _add_data_commands(
+        add("data", "", "look at a dataset, check it, cache it, convert it or collect one")
+    )
 
     command = add("new", "new", "write a training notebook with a small method of your own")
     command.add_argument("name", metavar="NAME", help="the notebook's name or path")
+
+    command = add("doctor", "doctor", "check devices, rendering, codecs, the kernel and the disk")
+    command.set_defaults(module="doctor")
+    command.add_argument(
+        "--json", action="store_true", help="print a list with one object for each check"
+    )
     return parser, list(commands.choices)
 
 
@@ -235,11 +284,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_args(marked)
     if unknown:
         flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None
-        advice = (
-            f" A notebook's parameter is set with `-p {flag[1].replace('-', '_')} VALUE`."
-            if flag
-            else ""
-        )
+        what = "An environment's option" if words[0] == "data" else "A notebook's parameter"
+        advice = f" {what} is set with `-p {flag[1].replace('-', '_')} VALUE`." if flag else ""
         command = [word for word in words[: 1 + (words[0] == "data")] if word[:1] != "-"]
         raise BadInput(
             f"unrecognized arguments: {' '.join(unknown)}.{advice} See "

@@ -19,9 +19,11 @@ from .base.errors import BadInput
 from .base.files import to_json
 from .base.progress import note, print_columns, shown
 from .base.settings import settings
+from .base.values import given_once
 from .batch.new import new_notebook
 from .batch.notebooks import open_notebook, shipped
 from .batch.parameters import read_file
+from .outcomes.names import fold_rates
 from .runs.branching import to_resume
 from .runs.folder import RunFolder, find_runs
 from .runs.launches import changes_text
@@ -43,7 +45,9 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
             else str(value)
         )
 
-    print_columns([("", name, text(value)) for name, value in headline_first(metrics).items()])
+    print_columns(
+        [("", name, text(value)) for name, value in headline_first(fold_rates(metrics)).items()]
+    )
 
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -51,14 +55,10 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     from_files: dict[str, Any] = {}
     for file in getattr(arguments, "file", []):
         from_files |= read_file(Path(file))
-    typed: dict[str, Any] = {}
     flags = [(name, getattr(arguments, name, None)) for name in ("nproc", "out")]
-    for name, value in [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]:
-        if typed.setdefault(name, value) != value:
-            raise BadInput(
-                f"{name} is given twice, as {typed[name]!r} and as {value!r}. Give it once."
-            )
-    return from_files | typed
+    return from_files | given_once(
+        [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
+    )
 
 # %% ../nbs/commands.ipynb #bb635ed6
 def _run_job(job: "Job") -> None:
@@ -202,7 +202,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     from robowb.engine.reopening import evaluate_checkpoint
 
     with contextlib.redirect_stdout(sys.stderr):
-        result = evaluate_checkpoint(folder, arguments.step, changes)
+        result = evaluate_checkpoint(folder, arguments.step, changes, out=arguments.folder)
     if arguments.json:
         print(to_json(result, indent=2))
     elif result["metrics"]:

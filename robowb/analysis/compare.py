@@ -17,6 +17,7 @@ from .curves import CURVE_KINDS, finish_axis, series, worth_plotting
 from .intervals import mean_interval
 from ..base.display import COLOURS, Plot, cell_text, legend, panels
 from ..base.files import digest, to_json
+from ..outcomes.names import fold_rates, rate_parts
 from ..runs.contract import normal_value
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
@@ -101,9 +102,17 @@ def results_table(groups: Groups) -> list[dict[str, Any]]:
     """One row for each metric and one column for each group: the mean ± its 95% interval."""
     results = {label: replicates(runs) for label, runs in groups.items()}
     rows = [{"metric": "runs", **{label: count_states(runs) for label, runs in groups.items()}}]
-    for name in headline_first(
-        {k: v for group in results.values() for own in group for k, v in own.items()}
-    ):
+    every = {k: v for group in results.values() for own in group for k, v in own.items()}
+    # Between runs the interval is over seeds. Episodes that were left out must still show.
+    hidden = {
+        name
+        for name in rate_parts(every)
+        if not (
+            name.endswith("_errors")
+            and any(own.get(name) for group in results.values() for own in group)
+        )
+    }
+    for name in (name for name in headline_first(every) if name not in hidden):
         rows.append(row := {"metric": name})
         for label, group in results.items():
             values = [own[name] for own in group if name in own]
@@ -111,7 +120,8 @@ def results_table(groups: Groups) -> list[dict[str, Any]]:
                 row[label] = f"not finite in {values.count(None)} of {len(values)}"
             elif values:
                 mean, low, _ = mean_interval(values)
-                row[label] = cell_text(mean) + (f" ± {mean - low:.2g}" if len(values) > 1 else "")
+                alone = fold_rates(group[0]).get(name, mean) if len(group) == 1 else mean
+                row[label] = cell_text(alone) + (f" ± {mean - low:.2g}" if len(values) > 1 else "")
     return rows
 
 

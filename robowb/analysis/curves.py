@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 
 from ..base.display import COLOURS, Plot, legend, literal, panels
 from ..base.errors import check_names
+from ..outcomes.names import CONTROLS, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
 
@@ -49,9 +50,14 @@ def series(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, pd.Series]]
 
 
 def worth_plotting(found: Mapping[str, Mapping[str, pd.Series]]) -> list[str]:
-    """The names that have a curve. Counts of episodes and examples do not."""
+    """The names that have a curve. Counts do not, and intervals and controls join their rate's."""
+    joined = rate_parts(found) | {f"{control}_{name}" for control in CONTROLS for name in found}
     curves = [name for name, kinds in found.items() if any(len(s) > 1 for s in kinds.values())]
-    return [name for name in curves if not name.endswith(("episodes", "examples"))]
+    return [
+        name
+        for name in curves
+        if not name.endswith(("episodes", "examples")) and name not in joined
+    ]
 
 
 def finish_axis(axis: Axes, title: str) -> None:
@@ -66,6 +72,24 @@ def finish_axis(axis: Axes, title: str) -> None:
         axis.ticklabel_format(axis="y", useOffset=False)
 
 
+def _draw_beside(
+    axis: Axes, name: str, found: Mapping[str, Mapping[str, pd.Series]]
+) -> dict[str, Any]:
+    """An evaluated value's interval and controls, by their labels."""
+    drawn: dict[str, Any] = {}
+    if f"{name}_low" in rate_parts(found) and "eval" in found[name]:
+        low, high = (found[f"{name}_{side}"]["eval"] for side in ("low", "high"))
+        drawn["95% interval"] = axis.fill_between(
+            low.index, low, high, color=COLOURS[2], alpha=0.2, linewidth=0
+        )
+    for (control, label), dashes in zip(CONTROLS.items(), (":", "-.", "--"), strict=True):
+        if (values := found.get(f"{control}_{name}", {}).get("eval")) is not None:
+            (drawn[label],) = axis.plot(
+                values, dashes, color="#555555", linewidth=1, marker="_" * (len(values) == 1)
+            )
+    return drawn
+
+
 def plot_curves(
     run: RunFolder, names: Sequence[str] | None = None, most: int | None = None
 ) -> Plot:
@@ -74,13 +98,14 @@ def plot_curves(
     check_names(names or (), found, "The run has no metric")
     names = (names or worth_plotting(found) or list(found))[:most]
     figure, axes = panels(len(names))
-    lines = {}
+    lines, beside = {}, dict[str, Any]()
     for name, axis in zip(names, axes, strict=True):
         for kind, values in found[name].items():
             marker = "" if kind == "train" and len(values) > 1 else "o"
             colour = COLOURS[CURVE_KINDS.index(kind)]
             (lines[kind],) = axis.plot(values, color=colour, marker=marker, markersize=4)
+        beside |= _draw_beside(axis, name, found)
         finish_axis(axis, name)
     if lines:
-        legend(figure, {kind: lines[kind] for kind in CURVE_KINDS if kind in lines})
+        legend(figure, {kind: lines[kind] for kind in CURVE_KINDS if kind in lines} | beside)
     return figure

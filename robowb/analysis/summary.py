@@ -14,6 +14,7 @@ from typing import Any
 from .curves import plot_curves
 from ..base.display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
+from ..outcomes.names import fold_rates
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
 from ..runs.metrics import ROW_KEYS, headline_first
@@ -42,7 +43,7 @@ def result_table(run: RunFolder) -> Shown:
         return paragraph(
             "The result has no metrics: the method has no validation_data() or evaluate()."
         )
-    return pairs(headline_first(result["metrics"]), "metric")
+    return pairs(headline_first(fold_rates(result["metrics"])), "metric")
 
 
 def evaluations(run: RunFolder, most: int = 8) -> Shown:
@@ -53,7 +54,7 @@ def evaluations(run: RunFolder, most: int = 8) -> Shown:
     found: dict[str, dict[str, Any]] = {}
     for row in rows:
         prefix = "validation_" if row["kind"] == "validation" else ""
-        for name, value in row.items() if row["step"] in steps else ():
+        for name, value in fold_rates(row).items() if row["step"] in steps else ():
             if name not in ROW_KEYS:
                 found.setdefault(prefix + name, {})[f"step {row['step']}"] = value
     # What was measured only at the end is in the result already.

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLOURS', 'Plot', 'literal', 'panels', 'legend', 'Shown', 'cell_text', 'paragraph', 'table', 'pairs', 'figure_html',
-           'picture']
+           'video', 'picture']
 
 # %% ../../nbs/base/display.ipynb #238a81ea
 import base64
@@ -121,6 +121,17 @@ def figure_html(content: str, caption: str = "") -> str:
     below = f"<figcaption>{html.escape(caption)}</figcaption>" if caption else ""
     style = "display:inline-block;vertical-align:top;margin:0 8px 1em 0"
     return f'<figure style="{style}">{content}{below}</figure>'
+
+
+def video(content: bytes, caption: str) -> Shown:
+    """An MP4, embedded in the page."""
+    source = f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
+    return Shown(
+        figure_html(
+            f'<video controls loop muted style="max-width:100%" src="{source}"></video>', caption
+        ),
+        "",
+    )
 
 
 def picture(content: bytes | Path, caption: str, show_caption: bool = False) -> Shown:

@@ -19,7 +19,7 @@ def install_advice(message: str) -> str | None:
     missing = re.match(r"No module named '(\w+)'", message)
     for requirement in importlib.metadata.requires("robowb") or []:
         extra = re.match(r"([\w-]+).*extra == ['\"]([\w-]+)", requirement)
-        if missing and extra and extra[1].replace("-", "_") == missing[1]:
+        if missing and extra and extra[1].removeprefix("hf-").replace("-", "_") == missing[1]:
             return (
                 f"This needs {missing[1]}, which comes with robowb's {extra[2]!r} extra. In "
                 f"robowb's folder, run `make setup EXTRAS={extra[2]}`, or in an environment of "

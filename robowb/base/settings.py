@@ -33,6 +33,7 @@ class Settings:
     hang_minutes: float = 10.0
     wandb_mode: WandbMode = "disabled"
     wandb_project: str = "robowb"
+    libero_assets: Path | None = None
 
 
 _TYPES = get_type_hints(Settings)
@@ -40,7 +41,7 @@ _TYPES = get_type_hints(Settings)
 
 def _read(name: str, text: str, folder: Path, label: str) -> Any:
     """One setting's value. A relative path starts at `folder`, and `label` says who set it."""
-    if _TYPES[name] is Path:
+    if _TYPES[name] in (Path, Path | None):
         return folder / os.path.expanduser(os.path.expandvars(text))
     value = convert(label, text.strip(), _TYPES[name])
     if _TYPES[name] is float:

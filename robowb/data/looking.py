@@ -6,14 +6,13 @@
 __all__ = ['MOST_FRAMES', 'MOST_LABELS', 'show_episode', 'summary']
 
 # %% ../../nbs/data/looking.ipynb #2310f0d2
-import base64
 import html
 import io
 
 import numpy as np
 from PIL import Image
 
-from ..base.display import COLOURS, Shown, figure_html, literal, panels, paragraph, picture
+from ..base.display import COLOURS, Shown, literal, panels, paragraph, picture, video
 from ..base.values import several
 from .checking import preformatted
 from .describing import info, info_lines
@@ -40,17 +39,14 @@ def _video(episode: Episode, camera: str, side: int) -> str:
         -(-len(episode) // MOST_FRAMES),
     )
     try:
-        video = encode(
+        content = encode(
             episode._pictures(camera, size, np.arange(0, len(episode), skip)),
             (episodes.fps or 10) / skip,
             size,
         )
     except BadData as error:
         return paragraph(str(error)).html
-    source = f"data:video/mp4;base64,{base64.b64encode(video).decode()}"
-    return figure_html(
-        f'<video controls loop muted style="max-width:100%" src="{source}"></video>', camera
-    )
+    return video(content, camera).html
 
 
 def _plots(episode: Episode) -> str:

@@ -44,7 +44,8 @@ class Step:
 class Evaluation:
     """One evaluation, which every rank runs with the same weights.
 
-    `final` is true for the one that becomes the run's result.
+    `final` is true for the one that becomes the run's result. `memory` lasts from one evaluation
+    to the next, until the run is stopped: a place for what is slow to set up.
     """
 
     step: int
@@ -53,6 +54,7 @@ class Evaluation:
     _ranks: Ranks
     _media: Path
     _stop: StopRequest = field(default_factory=StopRequest)
+    memory: dict[Any, Any] = field(default_factory=dict, repr=False)
     _all_leave: bool = False
 
     @property

@@ -87,7 +87,7 @@ class Learner:
         self, prepared: Prepared, options: Options, ranks: Ranks, training: bool = True
     ) -> None:
         self.data, self.method, self.options, self.ranks = prepared, prepared.method, options, ranks
-        self.model = new_model(self.method, options.seed)
+        self.model, self._memory = new_model(self.method, options.seed), dict[Any, Any]()
         # A gradient, and for the default AdamW two moments. Another optimiser's state is unknown.
         usual = type(self.method).build_optimizer is Method.build_optimizer
         check_gpu(self.model, (3 if usual else 1) if training else 0, options, ranks.device)
@@ -186,7 +186,9 @@ class Learner:
         with looking_at(self.model), tempfile.TemporaryDirectory() as scratch:
             # Every rank may draw the same picture, so only rank 0 writes straight into the run.
             own = media if media and self.ranks.rank == 0 else Path(scratch)
-            evaluation = Evaluation(number, final, self.options.seed, self.ranks, own, stop)
+            evaluation = Evaluation(
+                number, final, self.options.seed, self.ranks, own, stop, self._memory
+            )
             seed_all(self.options.seed, "evaluate")
             numbers = evaluation._run(
                 lambda: _numbers(self.method.evaluate(self.model, evaluation), "evaluate")

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from ..base.errors import RunFailed
 from ..base.stopping import Abandoned, StopRequest
-from .learner import Diverged, Learner
+from .learner import Diverged, Learner, result_metrics
+from .method import Method
 from .pulse import Stage
 from .recorder import Recorder
 from .state import load_state
 from .task import Task
 from .transfer import loading_beside_data, take_weights
+from ..runs.best import Best
 from ..runs.checkpoints import checkpoint_folder, step_name
 from ..runs.folder import RunFolder
 
@@ -46,6 +48,11 @@ class Loop:
         self._evaluated = not kinds.isdisjoint(["validation", "eval"])
         if "train" in kinds:
             saved.pop("window", None)
+        self._best = Best(
+            task.path,
+            learner.method.best_metric,
+            expected=learner.method.best_metric != Method.best_metric,
+        )
         # No rank may still be reading the folder when rank 0 begins to write it.
         learner.ranks.gather(None)
         learner.ranks.pulse.reach(Stage.TRAINING)
@@ -72,15 +79,32 @@ class Loop:
         needed = 2 * (self._step_seconds + self.recorder.saver.longest_seconds) + leaving
         return "max_minutes" if time.time() + needed > self.task.deadline else None
 
-    def _evaluate(self, final: bool) -> tuple[dict[str, float], dict[str, float]]:
-        recorder, media = self.recorder, self.task.path / "media" / step_name(self.done)
+    def _evaluate(
+        self, final: bool, competes: bool = True
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The result's episodes must not choose a checkpoint, so the end also plays the curve's."""
+        learner, recorder, media = (
+            self.learner,
+            self.recorder,
+            self.task.path / "media" / step_name(self.done),
+        )
+        # Only rank 0 follows the best. Without one so far, the method has no score or no curve.
+        competes = competes and (
+            not final or learner.ranks.gather(self._best.step not in (None, self.done))[0]
+        )
         if recorder:
             recorder.status(self.done, "evaluating")
         with recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext():
-            validation = self.learner.validate(self.done, self.stop)
-            evaluation = self.learner.evaluate(self.done, final, media, self.stop)
+            validation = learner.validate(self.done, self.stop)
+            on_curve = learner.evaluate(self.done, False, media, self.stop) if competes else {}
+            evaluation = learner.evaluate(self.done, True, media, self.stop) if final else on_curve
         if recorder:
-            recorder.evaluated(self.done, validation, evaluation, again=self._evaluated)
+            record = (
+                self._best.record(self.done, result_metrics(validation, on_curve))
+                if competes
+                else None
+            )
+            recorder.evaluated(self.done, validation, evaluation, record, again=self._evaluated)
         self._evaluated = True
         return validation, evaluation
 
@@ -133,7 +157,7 @@ class Loop:
                 if recorder:
                     recorder.log(self.done)
                     recorder.save(self.done)
-                validation, evaluation = self._evaluate(final=True)
+                validation, evaluation = self._evaluate(final=True, competes=not diverged)
         except Abandoned as stop:
             if recorder:
                 recorder.save(self.done)

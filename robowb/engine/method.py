@@ -45,6 +45,8 @@ class Method:
     outside_contract: ClassVar[tuple[str, ...]] = ()
     #: If true, a non-finite loss ends training and is reported in the result. Else the run fails.
     divergence_is_result: ClassVar[bool] = False
+    #: The metric whose highest value on the curve makes the "best" checkpoint; "-name" for lowest.
+    best_metric: ClassVar[str] = "success"
     #: For shipped methods: stands for their code in the contract. Raised when numbers change.
     revision: ClassVar[int] = 1
 

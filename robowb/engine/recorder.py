@@ -24,6 +24,7 @@ from .saver import Saver
 from .state import Snapshot
 from .task import Task
 from .terms import Tally
+from ..runs.checkpoints import keep_newest
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
 from ..runs.launches import record_device
 from ..runs.metrics import append_rows, keep_rows
@@ -157,14 +158,27 @@ class Recorder:
         step: int,
         validation: Mapping[str, float],
         evaluation: Mapping[str, float],
+        record: Mapping[str, Any] | None,
         again: bool,
     ) -> None:
-        """Write a step's validation and evaluation. Done `again`, they replace the earlier rows."""
+        """Write a step's validation and evaluation. Done `again`, they replace the earlier rows.
+
+        With a `record`, the step is the best so far, and is saved.
+        """
         kinds = {"validation": validation, "eval": evaluation}
         if again:
             metrics = self.path / "metrics.jsonl"
             keep_rows(metrics, lambda row: row["step"] != step or row["kind"] not in kinds)
-        self.rows(step, *((kind, values) for kind, values in kinds.items() if values))
+        self.rows(
+            step,
+            *(
+                (kind, values)
+                for kind, values in (kinds | {"event": record or {}}).items()
+                if values
+            ),
+        )
+        if record:
+            self.save(step)
 
     def finish(
         self,
@@ -187,6 +201,10 @@ class Recorder:
         with looking_at(learner.model):
             own = learner.method.result_fields(learner.model, RunFolder(self.path), result)
         write_json(self.path / "result.json", own | result)
+        if (keep_last := learner.options.keep_last) and not diverged:
+            # The last step may have become the best after its checkpoint was written.
+            self.saver.wait()
+            keep_newest(self.path, keep_last)
         self.end(step, "finished", diverged)
 
     def end(self, step: int, state: str, reason: str | None) -> None:

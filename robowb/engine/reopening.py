@@ -8,6 +8,7 @@ __all__ = ['EVALUATION_OPTIONS', 'load_model', 'evaluate_checkpoint']
 # %% ../../nbs/engine/reopening.ipynb #15a9e3d5
 import contextlib
 import copy
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch import nn
 
 from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
+from ..base.files import absolute, check_writable
+from ..base.progress import shown
 from ..base.stopping import StopRequest
 from .capture import Capture
 from .devices import torch_settings
@@ -44,7 +47,7 @@ EVALUATION_OPTIONS = (
 )
 
 
-def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Module:
+def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> nn.Module:
     """The model of a checkpoint, on the CPU and in eval mode."""
     manifest, (_, folder) = run.manifest, find_checkpoint(run.path, step)
     with borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
@@ -65,9 +68,20 @@ def load_model(run: RunFolder, step: int | None, live: Method | None) -> nn.Modu
 
 
 def evaluate_checkpoint(
-    run: RunFolder, step: int | None, changes: Mapping[str, Any], live: Method | None = None
+    run: RunFolder,
+    step: int | str | None,
+    changes: Mapping[str, Any],
+    live: Method | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The final evaluation of a checkpoint. `changes` are fields of the method, or options."""
+    if (media := None if out is None else absolute(out)) is not None:
+        check_writable(media / "rows")
+        if media.is_dir() and any(media.iterdir()):
+            raise BadInput(
+                f"{shown(media)} is already in use, and robowb replaces nothing. Give a new folder "
+                "as out."
+            )
     manifest, (step, folder) = run.manifest, find_checkpoint(run.path, step)
     fields = live.config if live else manifest["method"]["config"]
     check_names(changes, [*fields, *EVALUATION_OPTIONS], "The evaluation has no parameter")
@@ -96,5 +110,5 @@ def evaluate_checkpoint(
         with loading_beside_data(learner.model, training=False):
             load_state(folder, learner.model)
         validation = learner.validate(step, StopRequest())
-        evaluation = learner.evaluate(step, True, None, StopRequest())
+        evaluation = learner.evaluate(step, True, media, StopRequest())
     return {"step": step, "metrics": result_metrics(validation, evaluation)}

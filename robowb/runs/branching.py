@@ -20,6 +20,7 @@ from ..base.files import absolute, read_json, sync, write_json
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.values import listed_names
+from .best import best_records
 from robowb.runs.checkpoints import (
     FROZEN_FILE,
     checkpoint_folder,
@@ -58,8 +59,9 @@ def _manifest(parent: RunFolder, then: Path, step: int) -> dict[str, Any]:
 
 def _copy(parent: RunFolder, step: int, out: Path) -> None:
     manifest = _manifest(parent, then := as_it_was(parent, step), step)
-    # The untrained weights come along, because they are the control.
-    tops = [checkpoint_folder(parent.path, n) for n in parent.checkpoints if n in (0, step)]
+    # The untrained weights come along, because they are the control, and so do the best so far.
+    best = [record["step"] for record in best_records(parent.path) if record["step"] <= step][-1:]
+    tops = [checkpoint_folder(parent.path, n) for n in parent.checkpoints if n in (0, step, *best)]
     tops += [folder for folder in parent.path.glob("media/*") if folder.name <= step_name(step)]
     tops += [parent.path / "history" / str(number) for number in range(len(manifest["changes"]))]
     tops += [top for pattern in _COPIED for top in parent.path.glob(pattern)]
@@ -90,7 +92,7 @@ def _copy(parent: RunFolder, step: int, out: Path) -> None:
 
 @contextlib.contextmanager
 def _branch(
-    parent: RunFolder, step: int | None, out: str | os.PathLike[str] | None
+    parent: RunFolder, step: int | str | None, out: str | os.PathLike[str] | None
 ) -> Iterator[RunFolder]:
     """`parent`, or with `out`, its branch there, which is made if need be.
 
@@ -105,6 +107,11 @@ def _branch(
         yield parent
         return
     path = absolute(out)
+    step = (
+        find_checkpoint(parent.path, step)[0]
+        if isinstance(step, str) and not step.isdecimal()
+        else step and int(step)
+    )
     if there := stored_run(path):
         origin = there.manifest.get("branched_from", {})
         is_branch = origin.get("id") == parent.manifest["id"] and step in (None, origin["step"])
@@ -131,7 +138,7 @@ def _branch(
 @contextlib.contextmanager
 def to_resume(
     parent: RunFolder,
-    step: int | None,
+    step: int | str | None,
     out: str | os.PathLike[str] | None,
     changes: Mapping[str, Any],
 ) -> Iterator[tuple[RunFolder, dict[str, Any]]]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from ..base.errors import BadInput
 from ..base.files import Damaged, file_digest, read_json, sync, write_json
 from ..base.progress import note, shown
+from .best import best_records
 
 # %% ../../nbs/runs/checkpoints.ipynb #dd70122c
 CHECKPOINT_FORMAT = 1
@@ -90,9 +91,10 @@ def new_checkpoint(run: Path, step: int, shared: Mapping[str, str] | None = None
 
 
 def keep_newest(run: Path, count: int) -> int:
-    """Keep only the newest `count` checkpoints, if one of those is whole. Says how many went."""
+    """Keep only the best and the newest `count`, if one of those is whole. Says how many went."""
     steps = saved_steps(run)
-    old, kept = steps[:-count], reversed(steps[-count:])
+    best = [record["step"] for record in best_records(run) if record["step"] in steps][-1:]
+    old, kept = [step for step in steps[:-count] if step not in best], reversed(steps[-count:])
     if not old or all(damage(checkpoint_folder(run, step)) for step in kept):
         return 0
     for step in old:
@@ -125,9 +127,43 @@ def damage(folder: Path) -> str | None:
     return None
 
 
-def find_checkpoint(run: Path, step: int | None = None) -> tuple[int, Path]:
-    """The step and folder of a whole checkpoint. By default it is the newest that is whole."""
+def _best_step(run: Path, saved: list[int]) -> int:
+    if not (records := [record["step"] for record in best_records(run)]):
+        raise BadInput(
+            f"{shown(run)} has no best checkpoint, because no evaluation during training gave the "
+            "method's best_metric, which by default is 'success'. Name a step, or leave it out "
+            "for the latest."
+        )
+    if not (kept := [step for step in records if step in saved]):
+        raise BadInput(
+            f"The best checkpoint of {shown(run)}, at step {records[-1]}, is not there. Name "
+            "another step."
+        )
+    if kept[-1] != records[-1]:
+        note(
+            f"Warning: The best checkpoint of {shown(run)}, at step {records[-1]}, is not there. "
+            f"Taking the best before it, at step {kept[-1]}."
+        )
+    return int(kept[-1])
+
+
+def find_checkpoint(run: Path, step: int | str | None = None) -> tuple[int, Path]:
+    """The step and folder of a whole checkpoint: "best", or by default the newest that is whole."""
     steps = saved_steps(run)
+    try:
+        step = (
+            _best_step(run, steps)
+            if steps and step == "best"
+            else None
+            if step in (None, "best")
+            else int(str(step))
+        )
+    except ValueError as error:
+        raise (
+            error
+            if isinstance(error, BadInput)
+            else BadInput(f"step is {step!r}, but must be a whole number or 'best'.")
+        ) from None
     if not steps:
         if pointed_at(run):
             raise BadInput(

@@ -158,7 +158,13 @@ class FlatReader(Reader):
             raise Unreadable(
                 "has an ep_len and an ep_offset that describe no episodes.", "Write it again."
             )
-        datasets = {key: file.get(key) for key in file if key not in ("ep_len", "ep_offset")}
+        # Where robowb has named the cameras, `pixels` may be only a link to the first.
+        order = record.get("cameras", ["pixels"])
+        datasets = {
+            key: file.get(key)
+            for key in file
+            if key not in {"ep_len", "ep_offset", "pixels"} - {*order}
+        }
         # What has an entry for each episode, and not for each row, is no column.
         columns, cameras, others = sort_datasets(
             datasets, min(len(lengths) + 1, int(lengths.sum()))
@@ -212,7 +218,9 @@ class FlatReader(Reader):
             [key for key in others if key not in ("task", "episode_idx", "ep_idx")],
         )
         # The main camera first, although HDF5 lists names by the alphabet.
-        index.cameras = dict(sorted(index.cameras.items(), key=lambda item: item[0] != "pixels"))
+        index.cameras = dict(
+            sorted(index.cameras.items(), key=lambda item: [*order, item[0]].index(item[0]))
+        )
 
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:
         return self.handle(file, Hdf5File).picture(camera, place[1])

@@ -7,9 +7,10 @@ __all__ = ['RECORD_FORMAT', 'check_for_lerobot', 'write_lerobot']
 
 # %% ../../../nbs/data/writers/lerobot.ipynb #7e5e4b17
 import contextlib
+import importlib.util
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import av.logging
 import numpy as np
 
 from ...base.errors import BadInput
-from ...base.extras import explain_missing_extras
+from ...base.extras import explain_missing_extras, install_advice
 from ...base.files import write_json
 from ...base.progress import note
 from .plan import Conversion, short_name, unique_names
@@ -26,15 +27,17 @@ from .plan import Conversion, short_name, unique_names
 RECORD_FORMAT = 1
 
 
-def check_for_lerobot(conversion: Conversion) -> None:
+def check_for_lerobot(fps: float | None, sizes: Mapping[str, Sequence[int]], codec: str) -> None:
     """Refuse what LeRobot's writer would fail on after the work has begun."""
-    if not (fps := conversion.episodes.fps) or fps != int(fps):
+    if not importlib.util.find_spec("lerobot"):
+        raise BadInput(install_advice("No module named 'lerobot'"))
+    if not fps or fps != int(fps):
         raise BadInput(
             f"LeRobot needs a whole frame rate, and the dataset's is {fps or 'unknown'}. Give one "
             "with --fps (fps=...)."
         )
-    for camera, (height, width) in conversion.sizes.items():
-        if conversion.codec != "png" and (height % 2 or width % 2 or min(height, width) < 32):
+    for camera, (height, width) in sizes.items():
+        if codec != "png" and (height % 2 or width % 2 or min(height, width) < 32):
             raise BadInput(
                 f"A video needs even sides of at least 32, and {camera} has {height}x{width}. Use "
                 "--size, or --codec png."
@@ -82,7 +85,9 @@ def _features(
     return features
 
 
-def write_lerobot(conversion: Conversion, folder: Path) -> None:
+def write_lerobot(
+    conversion: Conversion, folder: Path, more: Mapping[str, Any] | None = None
+) -> None:
     """Cameras become `observation.images.NAME`, and the state `observation.state`."""
     with explain_missing_extras():
         from lerobot.configs.video import RGBEncoderConfig
@@ -143,4 +148,4 @@ def write_lerobot(conversion: Conversion, folder: Path) -> None:
         "source_ids": episodes.ids,
         "zeroed_values": zeroed,
     }
-    write_json(folder / "meta/robowb.json", record)
+    write_json(folder / "meta/robowb.json", {**record, **(more or {})})

@@ -14,7 +14,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from ...base.files import write_atomic
-from ...envs.babyai import ACTIONS, Episode, render
+from ...envs.babyai import ACTIONS, Episode, Level
 
 # %% ../../../nbs/methods/babyai/animation.ipynb #52e47b2a
 LONGEST_ANIMATION = 80
@@ -22,7 +22,12 @@ LONGEST_ANIMATION = 80
 
 def animate(level: str, episode: Episode) -> bytes:
     """The episode's first steps as a GIF that loops."""
-    frames, font, line = render(level, episode, LONGEST_ANIMATION), ImageFont.load_default(15), 20
+    env, font, line = Level(level), ImageFont.load_default(15), 20
+    env.reset(seed=episode.seed)
+    frames = [env.render()]
+    for action in episode.actions[:LONGEST_ANIMATION]:
+        env.step(action)
+        frames.append(env.render())
     zoom = 2 if frames[0].shape[1] <= 200 else 1
     height, width = (zoom * size for size in frames[0].shape[:2])
     mission = textwrap.wrap(episode.mission, max(width, 240) // 8)

@@ -22,9 +22,10 @@ from ...engine.contexts import Evaluation, Step
 from ...engine.method import Method
 from ...engine.seeding import epoch_order
 from ...envs.babyai import level_id
+from ...envs.seeds import FINAL_SEEDS
 from . import controls
 from .animation import save_examples
-from .collecting import CURVE_SEEDS, ROLLOUT_SEEDS, collect
+from .collecting import collect
 from .demonstrations import CARDINALITIES, Demonstrations
 from .features import Rows
 from .network import Network
@@ -79,6 +80,7 @@ class BabyAI(Method):
     # The data's content is in the contract, so how it was named or collected need not be.
     outside_contract = ("preset", "data", "epochs", "stage", *_COLLECTING)
     divergence_is_result = True
+    best_metric = "rollout_success"
 
     preset: str = "cpu"
     condition: Condition = "sdil"
@@ -128,7 +130,7 @@ class BabyAI(Method):
             demonstrations = collect(
                 str(self.level), self.episodes or 1, self.validation_episodes or 1
             )
-            seeds = list(ROLLOUT_SEEDS[: self.rollouts])
+            seeds = list(FINAL_SEEDS[: self.rollouts])
         metadata = demonstrations.metadata
         level = level_id(metadata["env_id"])
         if self.level not in (None, level):
@@ -255,18 +257,13 @@ class BabyAI(Method):
     def evaluate(self, model: Network, evaluation: Evaluation) -> dict[str, float]:
         """A few rollouts for the curve. At the end, the held-out seeds with every control."""
         level, vocabulary = self.facts["level"], self.facts["vocabulary"]
-        seeds = (
-            self._seeds
-            if evaluation.final
-            else CURVE_SEEDS[: min(_CURVE_ROLLOUTS, len(self._seeds))]
-        )
-        played = controls.play(level, seeds, controls.greedy_policy(model, vocabulary), evaluation)
-        metrics = controls.rollout_metrics("", played)
-        if evaluation.final:
-            metrics |= controls.control_rollouts(model, level, vocabulary, played, evaluation)
-            metrics |= controls.control_validation(model, self._validation)
-            save_examples(evaluation.media(), level, played)
-        return metrics
+        if not evaluation.final:
+            return controls.curve(
+                model, level, vocabulary, min(_CURVE_ROLLOUTS, len(self._seeds)), evaluation
+            )
+        metrics, played = controls.final(model, level, vocabulary, self._seeds, evaluation)
+        save_examples(evaluation.media(), level, played)
+        return metrics | controls.control_validation(model, self._validation)
 
     def result_fields(
         self, model: Network, run: RunFolder, result: Mapping[str, Any]

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from ...analysis.compare import Groups, count_states, group_runs, plot_groups, replicates
-from ...analysis.intervals import Interval, mean_interval, success_interval
+from ...analysis.intervals import mean_interval
 from ...analysis.summary import media
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, table
+from ...outcomes.names import CONTROLS
+from ...outcomes.rates import Interval, success_interval
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/plots.ipynb #eb4ed40c
@@ -45,8 +47,8 @@ def success(results: Sequence[Mapping[str, Any]], metric: str) -> Interval:
     if not results:
         return Interval(math.nan, math.nan, math.nan)
     rates = [metrics[metric] for metrics in results]
-    # Random actions do not depend on the training seed, so more seeds add no evidence.
-    if len(rates) == 1 or metric == "random_rollout_success":
+    # The harness's controls do not depend on the training seed, so more seeds add no evidence.
+    if len(rates) == 1 or metric.partition("_")[0] in CONTROLS:
         return success_interval(float(np.mean(rates)), results[0]["rollout_episodes"])
     mean, low, high = mean_interval(rates)
     return Interval(mean, max(0.0, low), min(1.0, high))
@@ -61,7 +63,7 @@ def _interval_note(groups: Groups) -> str:
 # %% ../../../nbs/methods/babyai/plots.ipynb #74f28cd8
 def success_table(groups: Groups) -> Shown:
     """Each group's success on unseen episodes, beside the controls."""
-    rows = []
+    rows, others = [], dict[str, None]()
     for label, runs in groups.items():
         results = replicates(runs)
         rows.append(row := {"condition": label, "runs": count_states(runs)})
@@ -72,12 +74,19 @@ def success_table(groups: Groups) -> Shown:
             for setting, metric in SETTINGS.items():
                 rate, low, high = success(results, metric)
                 row[setting] = f"{rate:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
+            for control in ("nothing", "expert"):
+                if f"{control}_rollout_success" in results[0]:
+                    rate, low, high = success(results, f"{control}_rollout_success")
+                    others[
+                        f"{CONTROLS[control]} {rate:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
+                    ] = None
             row["accuracy"] = (
                 f"{np.mean([metrics['validation_accuracy'] for metrics in results]):.1%}"
             )
     return table(rows) + paragraph(
         f"Success on unseen episodes. {_interval_note(groups)}.\n"
         "Random actions' interval is always over episodes. Accuracy is on held-out demonstrations."
+        + (f"\nOn the same episodes: {'; '.join(others)}." if others else "")
     )
 
 

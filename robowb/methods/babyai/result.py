@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .network import Network
+from ...outcomes.names import rate_parts
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/result.ipynb #3ca585b6
@@ -31,8 +32,14 @@ def reference_fields(
     usual_stage = "babyai_shared_b0" if options["steps"] == 15 * per_epoch else "babyai_shared_b1"
     counted = [*net.parameters(), net.C, net.P, net.P_bias]
 
+    parts = rate_parts(metrics)
+
     def group(prefix: str) -> dict[str, Any]:
-        return {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
+        return {
+            k.removeprefix(prefix): v
+            for k, v in metrics.items()
+            if k.startswith(prefix) and k not in parts
+        }
 
     def seed(name: str) -> int:
         return int(options["seed"] if config[name] is None else config[name])
