@@ -24,8 +24,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from ..base.errors import BadInput
 from ..base.stopping import STOP_SIGNALS
 from ..data.episodes import Episodes
+from ..data.generators import seed_all
 from ..data.sampled import Sampled
-from .seeding import seed_all
 
 # %% ../../nbs/engine/batches.ipynb #c871505c
 def as_array(values: Any) -> NDArray[Any]:

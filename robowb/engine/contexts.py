@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..base.stopping import Abandoned, StopRequest
+from ..data.generators import seed_all
 from .ranks import Ranks
-from .seeding import seed_all
 
 # %% ../../nbs/engine/contexts.ipynb #013d93b7
 @dataclass
@@ -98,16 +98,25 @@ class Evaluation:
         if self._stop.reason:
             raise Abandoned(self._stop.reason)
 
+    def share[Item, Result](
+        self, function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]
+    ) -> list[Result]:
+        """Like `map`, but `function` gets all of this rank's items at once, and is not seeded."""
+        size = self._ranks.size
+        shares = self._meet(function(items[self._ranks.rank :: size]), None)
+        return [shares[index % size][index // size] for index in range(len(items))]
+
     def map[Item, Result](
         self, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result]:
         """`function` of each item, shared among the ranks. Every rank gets all the results."""
-        ranks, mine = self._ranks, {}
         onward = int(torch.randint(2**62, ()))
-        for index in range(ranks.rank, len(items), ranks.size):
+
+        def one(index: int) -> Result:
             self.poll()
             seed_all(onward, index)
-            mine[index] = function(items[index])
+            return function(items[index])
+
+        results = self.share(lambda mine: list(map(one, mine)), range(len(items)))
         seed_all(onward)
-        shares = self._meet(mine, None)
-        return [shares[index % ranks.size][index] for index in range(len(items))]
+        return results

@@ -21,9 +21,9 @@ from ..base.files import digest
 from ..base.progress import note
 from ..data.digests import remembered
 from ..data.episodes import Episodes
+from ..data.generators import seed_all
 from ..data.sampled import Sampled
 from .batches import Samples, as_array
-from .seeding import seed_all
 
 # %% ../../nbs/engine/data_digests.ipynb #6d33edae
 SAMPLES_READ, ITEMS_OF_A_LIST = 64, 10_000

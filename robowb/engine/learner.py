@@ -20,6 +20,7 @@ from torch import nn
 from ..base.errors import BadInput
 from ..base.files import write_atomic
 from ..base.stopping import Abandoned, StopRequest
+from ..data.generators import seed_all
 from ..data.sampled import Sampled
 from .batches import Batch, Batches, Samples
 from .buffers import looking_at
@@ -32,7 +33,6 @@ from .passes import Outcome, Pass
 from .prepared import Prepared
 from .ranks import Ranks
 from .schedule import lr_factor
-from .seeding import seed_all
 from .state import remember_settings
 from .terms import Tally
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..base.errors import BadInput, check_names
 from ..base.values import convert
 from .contexts import Evaluation, Step
-from .seeding import stream_indices
+from .order import stream_indices
 from .terms import Losses
 from ..runs.folder import RunFolder
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.stopping import StopRequest
+from ..data.generators import seed_all
 from .batches import Batch
 from .buffers import Buffers
 from .contexts import Step
 from .method import Method
 from .options import Options
 from .ranks import Ranks
-from .seeding import seed_all
 from .summing import GradientSum
 from .terms import ShardLosses, Tally, sort_losses
 

@@ -14,12 +14,12 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import digest, plain
 from ..data.episodes import noting_datasets
+from ..data.generators import seed_all
 from ..data.sampled import Sampled
 from ..data.threads import threads
 from .batches import Samples
 from .data_digests import samples_digest
 from .method import Method
-from .seeding import seed_all
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 

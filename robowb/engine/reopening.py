@@ -19,6 +19,7 @@ from ..base.extras import explain_missing_extras
 from ..base.files import absolute, check_writable
 from ..base.progress import shown
 from ..base.stopping import StopRequest
+from ..data.generators import borrowed_generators, seed_all
 from .capture import Capture
 from .devices import torch_settings
 from .learner import Learner, new_model, result_metrics
@@ -27,7 +28,6 @@ from .options import Options
 from .planning import options_for_machine
 from .prepared import Prepared, explain_missing_data
 from .ranks import Ranks
-from .seeding import borrowed_generators, seed_all
 from .state import load_state
 from .stored import restore_method
 from .transfer import loading_beside_data

@@ -19,6 +19,7 @@ from ..base.job import current_job, tell
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
+from ..data.generators import borrowed_generators
 from .calls import Call
 from .devices import torch_settings
 from .failures import fail
@@ -30,7 +31,6 @@ from .mirroring import mirrored
 from .origins import Origin
 from .planning import Plan, check_room, make_plan
 from .ranks import Ranks
-from .seeding import borrowed_generators
 from .shipping import Parcel, pack
 from .task import Task
 from .transfer import describe_keys

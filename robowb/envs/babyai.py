@@ -84,7 +84,6 @@ class Level(Simulator):
 
     known_cameras: ClassVar = ("image",)
     reset_options: ClassVar = ()
-    at_once: ClassVar[int] = 64
     needs_workers: ClassVar[bool] = False
     packages: ClassVar = ("minigrid",)
 

@@ -142,6 +142,20 @@ class Collection:
             kept = sum(pieces.keeps(attempt["outcome"]) for attempt in attempts.values())
             if kept:
                 note(f"Continuing after {several(kept, 'episode')}.")
+
+            def ended(trial: Trial) -> None:
+                nonlocal kept
+                attempts[trial.seed] = {
+                    "seed": trial.seed,
+                    "outcome": trial.outcome,
+                    "steps": trial.steps,
+                    "error": trial.error,
+                }
+                print(to_json(attempts[trial.seed]), file=file, flush=True)
+                progress.update(min(kept := kept + pieces.keeps(trial.outcome), self.episodes))
+                if not kept or trial.seed % 16 == 0:
+                    self._check(pieces, attempts, kept)
+
             tried, missing = range(self.recipe["seed"], self.recipe["seed"]), self.episodes
             while missing:
                 progress.update(min(kept, self.episodes))
@@ -150,20 +164,10 @@ class Collection:
                         f"The seeds from {COLLECTING_SEEDS.stop:,} on are kept for evaluation. "
                         "Start from a lower seed."
                     )
-                for trial in crew.play(
-                    self._jobs([seed for seed in tried if seed not in attempts]), script, pieces
-                ):
-                    attempts[trial.seed] = {
-                        "seed": trial.seed,
-                        "outcome": trial.outcome,
-                        "steps": trial.steps,
-                        "error": trial.error,
-                    }
-                    print(to_json(attempts[trial.seed]), file=file, flush=True)
-                    kept += pieces.keeps(trial.outcome)
-                    progress.update(min(kept, self.episodes))
-                    if not kept or trial.seed % 16 == 0:
-                        self._check(pieces, attempts, kept)
+                crew.run(
+                    lambda team, seeds: team.play(self._jobs(seeds), script, pieces, ended),
+                    [[seed for seed in tried if seed not in attempts]],
+                )
                 missing = self.episodes - sum(
                     pieces.keeps(attempts[seed]["outcome"]) for seed in tried
                 )

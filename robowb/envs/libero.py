@@ -94,6 +94,7 @@ class Libero(Simulator):
     reset_options: ClassVar = ("state", "initial_state")
     packages: ClassVar = ("hf-libero", "robosuite", "mujoco")
     at_once: ClassVar[int] = 5
+    heavy: ClassVar[bool] = True
     final_episodes: ClassVar[int | None] = INITIAL_STATES
     has_expert = False
 

@@ -28,24 +28,22 @@ with explain_missing_extras(), explain_opengl():
     import metaworld.policies
     import mujoco
 
+    from robowb.envs.metaworld_speed import Quicker, shared_model
+
 LONGEST, OBSERVED = 500, 39
 _PARTS = ("FULLPHYSICS", "WARMSTART", "CTRL", "MOCAP_POS", "MOCAP_QUAT")
 _SAVED = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in _PARTS)
 
 
+@functools.cache
 def task_names() -> list[str]:
     """The fifty tasks."""
     return [name.removesuffix("-v3") for name in metaworld.env_dict.ALL_V3_ENVIRONMENTS]
 
 
-@functools.lru_cache(8)
-def _compiled(path: str) -> Any:
-    return mujoco.MjModel.from_xml_path(path)
-
-
 @functools.cache
 def _renderer(path: str, size: int) -> Any:
-    model = copy.copy(_compiled(path))
+    model = copy.copy(shared_model(path).model)
     model.vis.global_.offwidth = model.vis.global_.offheight = size
     with explain_opengl():
         renderer = mujoco.Renderer(model, size, size)
@@ -54,26 +52,6 @@ def _renderer(path: str, size: int) -> Any:
         renderer.scene.flags[effect] = 0
     atexit.register(renderer.close)
     return renderer
-
-
-class _Quicker:
-    """Goes in front of a task's class."""
-
-    fullpath: str
-    hand_settles = True
-
-    def _initialize_simulation(self) -> tuple[Any, Any]:
-        model = copy.copy(_compiled(self.fullpath))
-        return model, mujoco.MjData(model)
-
-    def reset(self) -> Any:
-        self.hand_settles = False
-        return super().reset()  # type: ignore[misc]
-
-    def _reset_hand(self, steps: int = 50) -> None:
-        # `reset` lays the scene out twice, and throws away the physics of the first time.
-        super()._reset_hand(steps if self.hand_settles else 0)  # type: ignore[misc]
-        self.hand_settles = True
 
 # %% ../../nbs/envs/metaworld.ipynb #da8d4406
 class MetaWorld(Simulator):
@@ -104,13 +82,12 @@ class MetaWorld(Simulator):
         )
 
     def build(self) -> None:
-        """Make Meta-World's environment, which is then `inner`."""
+        """Make Meta-World's environment."""
         if self.inner is None:
-            inner = type("Task", (_Quicker, metaworld.env_dict.ALL_V3_ENVIRONMENTS[self._id]), {})()
+            inner = type("Task", (Quicker, metaworld.env_dict.ALL_V3_ENVIRONMENTS[self._id]), {})()
             inner._partially_observable = inner._freeze_rand_vec = False
             inner._set_task_called = inner.seeded_rand_vec = True
             del inner.sawyer_observation_space
-            self._unused = inner.model.body_pos.copy(), inner.model.site_pos.copy()
             self.inner, self._policy = inner, metaworld.policies.ENV_POLICY_MAP[self._id]()
 
     def _begin(self, options: Mapping[str, Any]) -> None:
@@ -122,15 +99,13 @@ class MetaWorld(Simulator):
         )
         # The goal and the furniture are not in MuJoCo's state, so a saved one names their seed.
         self._layout = self.episode_seed if state is None else int(state[0])
-        model.body_pos[:], model.site_pos[:] = self._unused
-        mujoco.mj_resetData(model, data)
-        mujoco.mj_forward(model, data)
         inner.seed(self._layout)
         self._seen, _ = inner.reset()
         if state is not None:
             self._seen, physics = np.split(state[1:], [OBSERVED])
             mujoco.mj_setState(model, data, physics, _SAVED)
-            mujoco.mj_forward(model, data)
+            with inner.own_layout():
+                mujoco.mj_forward(model, data)
             # That has replaced the solver's warm start.
             mujoco.mj_setState(model, data, physics, _SAVED)
             inner._prev_obs = self._seen[:18].copy()
@@ -142,10 +117,10 @@ class MetaWorld(Simulator):
 
     def _advance(self, action: Any) -> Effect:
         began = self.inner.data.time
-        self._seen, reward, _, _, info = self.inner.step(action)
-        if self.inner.data.time < began + self.inner.dt / 2:
+        self._seen, reward, success = self.inner.advance(action)
+        if self.inner.data.time < began + 0.99 / self.fps:
             raise FloatingPointError("MuJoCo became unstable, and has started the scene again.")
-        return Effect(float(reward), bool(info["success"]))
+        return Effect(reward, success)
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
         return {"state": self._seen}

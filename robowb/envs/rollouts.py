@@ -21,10 +21,12 @@ from ..base.errors import BadInput, check_names
 from ..base.files import digest
 from ..base.progress import Progress, note
 from ..base.values import at_least, convert
-from .crew import Crew, own_cores
+from ..data.generators import borrowed_generators
+from ..data.threads import threads as torch_threads
+from .crew import Crew, Team, Waiting, own_cores
 from .foreign import Foreign
 from .making import simulator
-from .policies import Driver, Policy, seeded_for_group
+from .policies import Driver, Policy
 from .scripts import Script, ScriptName
 from .seeds import CURVE_SEEDS, FINAL_SEEDS
 from .simulator import NothingToFilm, Simulator
@@ -44,8 +46,8 @@ class Shared(Protocol):
     def device(self) -> torch.device: ...
     def media(self) -> Path: ...
     def poll(self) -> None: ...
-    def map[Item, Result](
-        self, function: Callable[[Item], Result], items: Sequence[Item]
+    def share[Item, Result](
+        self, function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]
     ) -> list[Result]: ...
 
 
@@ -64,10 +66,10 @@ class _Alone:
     def poll(self) -> None:
         pass
 
-    def map[Item, Result](
-        self, function: Callable[[Item], Result], items: Sequence[Item]
+    def share[Item, Result](
+        self, function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]
     ) -> list[Result]:
-        return list(map(function, items))
+        return list(function(items))
 
 # %% ../../nbs/envs/rollouts.ipynb #272c7932
 DEFAULT_EPISODES = 50
@@ -171,7 +173,7 @@ class _Match:
     trials: list[Trial]
     history: int
     device: torch.device
-    on_end: Callable[[], None]
+    on_end: Callable[[Trial], None]
 
     def _warn_of_noise(self) -> None:
         if not self.shared.memory.setdefault("warned of noise", False):
@@ -181,54 +183,67 @@ class _Match:
                 "on its batch. Use batch.randn(...) or batch['rng'], and eval mode."
             )
 
-    def _group(self, player: Policy | Script, blank: Sequence[Trial]) -> list[Trial]:
-        trials = [Trial(trial.number, trial.seed, trial.start) for trial in blank]
+    def _group(self, team: Team, job: tuple[Policy | Script, list[Trial]]) -> Waiting:
+        player, going = job
         if isinstance(player, Script):
-            for _ in self.crew.play(
-                [trials] if self.env.batched else ([trial] for trial in trials), player, None
-            ):
-                self.on_end()
-            return trials
-        driver, going = Driver(player, self.env, self.history, self.device), trials
-        with seeded_for_group(trials[0].seed, self.device, self._warn_of_noise):
-            self.crew.begin(trials)
-            while going:
-                if still := [trial for trial in going if not trial.outcome]:
-                    self.crew.step(still, *driver.actions(still))
-                for _ in range(len(going) - len(going := still)):
-                    self.on_end()
-        return [dataclasses.replace(trial, observation={}) for trial in trials]
+            yield from team.play(
+                [going] if self.env.batched else ([trial] for trial in going),
+                player,
+                None,
+                self.on_end,
+            )
+            return
+        driver = Driver(player, self.env, self.history, self.device)
+        yield from team.begin(going)
+        while going:
+            for trial in (trial for trial in going if trial.outcome):
+                trial.observation = {}
+                self.on_end(trial)
+            if going := [trial for trial in going if not trial.outcome]:
+                yield from team.step(going, *driver.actions(going))
+        if driver.drew_globally:
+            self._warn_of_noise()
 
     def play(
         self, players: Mapping[str, Policy | Script], batch_size: int
     ) -> dict[str, list[Trial]]:
         """Every player's trials. The groups are shared among the ranks."""
-        jobs = list(itertools.product(players, itertools.batched(self.trials, batch_size)))
+
+        def own_share(groups: Sequence[tuple[str, Sequence[Trial]]]) -> list[list[Trial]]:
+            jobs = [
+                (players[label], [Trial(trial.number, trial.seed, trial.start) for trial in group])
+                for label, group in groups
+            ]
+            self.crew.run(
+                self._group, jobs, self.crew.size // (batch_size if self.env.heavy else 1)
+            )
+            return [trials for _, trials in jobs]
+
+        groups = list(itertools.product(players, itertools.batched(self.trials, batch_size)))
         played: dict[str, list[Trial]] = {label: [] for label in players}
-        for (label, _), trials in zip(
-            jobs,
-            self.shared.map(lambda job: self._group(players[job[0]], job[1]), jobs),
-            strict=True,
-        ):
+        for (label, _), trials in zip(groups, self.shared.share(own_share, groups), strict=True):
             played[label] += trials
         return played
 
-    def _film(self, trial: Trial) -> bytes | None:
+    def _films(self, trials: Sequence[Trial]) -> list[bytes | None]:
+        """A video that cannot be made does not cost the evaluation its numbers."""
+        copies = [dataclasses.replace(trial) for trial in trials]
         try:
-            again = self.crew.film(trial)
-        except NothingToFilm:
-            return None
+            self.crew.run(Team.film, copies, self.crew.size)
         except BadInput as error:
-            again = dataclasses.replace(trial, error=str(error))
-        if again.video and (again.outcome, again.steps) == (trial.outcome, trial.steps):
-            return again.video
-        cause = (
-            again.error.strip().splitlines()[-1]
-            if again.error
-            else "The same actions led elsewhere."
-        )
-        note(f"Warning: there is no video of seed {trial.seed}. {cause}")
-        return None
+            if not isinstance(error, NothingToFilm):
+                note(f"Warning: there are no videos. {error}")
+            return [None] * len(trials)
+        for trial, again in zip(trials, copies, strict=True):
+            if (again.outcome, again.steps) != (trial.outcome, trial.steps):
+                cause, again.video = (
+                    again.error.strip().splitlines()[-1]
+                    if again.error
+                    else "The same actions led elsewhere.",
+                    None,
+                )
+                note(f"Warning: there is no video of seed {trial.seed}. {cause}")
+        return [again.video for again in copies]
 
     def film(self, trials: Sequence[Trial], each: int) -> dict[int, bytes]:
         """Videos of the first successes and the first failures, by the episode's number."""
@@ -239,7 +254,7 @@ class _Match:
         ]
         return {
             trial.number: film
-            for trial, film in zip(chosen, self.shared.map(self._film, chosen), strict=True)
+            for trial, film in zip(chosen, self.shared.share(self._films, chosen), strict=True)
             if film
         }
 
@@ -259,6 +274,7 @@ def roll_out(
     batch_size: int | None = None,
     workers: int | None = None,
     timeout: float = 60,
+    threads: int = 1,
     device: str | torch.device | None = None,
 ) -> Rollouts:
     """Play a policy in closed loop, beside doing nothing, random actions and the expert.
@@ -280,6 +296,7 @@ def roll_out(
         batch_size: episodes that advance together. By default the simulator chooses.
         workers: simulator processes for each rank; 0 runs them in this process.
         timeout: seconds after which a reset or step in a worker counts as hung.
+        threads: torch threads for the policy. Raise it for a large network on the CPU.
         device: where the batch goes: by default the evaluation's device, or else the CPU.
     """
     if evaluation is not None and not hasattr(evaluation, "memory"):
@@ -295,8 +312,19 @@ def roll_out(
         convert("history", history, int),
         convert("videos", int(kind != "curve" and shared.final) if videos is None else videos, int),
     )
-    batch_size = convert("batch_size", env.at_once if batch_size is None else batch_size, int)
-    at_least(1, history=history, batch_size=batch_size)
+    # A slow simulator's episodes make at least four groups, so that ranks can share them.
+    usual = (
+        min(env.at_once, -(-len(trials) // 4))
+        if env.needs_workers and len(trials) >= 20
+        else env.at_once
+    )
+    batch_size = convert("batch_size", usual if batch_size is None else batch_size, int)
+    at_least(
+        1,
+        history=history,
+        batch_size=batch_size,
+        threads=(threads := convert("threads", threads, int)),
+    )
     at_least(0, videos=videos)
     names = [
         label
@@ -323,18 +351,16 @@ def roll_out(
         **policies,
         **{label: Script(cast(ScriptName, label)) for label in names if label not in known},
     }
-    workers = (
-        min(own_cores(), batch_size, len(trials)) * env.needs_workers
-        if workers is None
-        else workers
-    )
+    workers = min(own_cores(), len(trials)) * env.needs_workers if workers is None else workers
     with (
+        torch_threads(threads),
+        borrowed_generators(),
         Crew(env, workers, timeout, shared.poll) as crew,
         Progress("playing", len(players) * len(trials), "episode") as progress,
     ):
         began, ended = time.monotonic(), itertools.count(1)
 
-        def count() -> None:
+        def count(trial: Trial) -> None:
             if (done := next(ended)) and not evaluation and time.monotonic() - began > 1:
                 progress.update(done)
 

@@ -56,8 +56,10 @@ class Simulator(gymnasium.Env[Observation, Any]):
     known_cameras: ClassVar[tuple[str, ...]] = ()
     #: What `reset` takes as options.
     reset_options: ClassVar[tuple[str, ...]] = ("state",)
-    #: How many episodes advance together, unless the user chooses.
-    at_once: ClassVar[int] = 25
+    #: The most episodes that advance together, unless the user chooses.
+    at_once: ClassVar[int] = 64
+    #: Whether an environment takes so much memory that a worker should hold as few as it can.
+    heavy: ClassVar[bool] = False
     #: Whether the `_all` hooks really compute in batches.
     batched: ClassVar[bool] = False
     #: Whether it runs in worker processes, unless the user chooses.

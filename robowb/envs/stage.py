@@ -125,11 +125,9 @@ class Stage:
 
     def _observe(self, numbers: Sequence[int], pictures: bool) -> list[Observation]:
         envs = [self._running[number][1] for number in numbers]
-        observations = envs[0].observe_all(envs, pictures) if envs else []
-        if (
-            envs
-            and not self._batched
-            and not all(np.isfinite(values).all() for values in _vectors_of(observations[0]))
+        observations = envs[0].observe_all(envs, pictures)
+        if not self._batched and not all(
+            np.isfinite(values).all() for values in _vectors_of(observations[0])
         ):
             raise FloatingPointError("The observation is not finite.")
         return observations
@@ -174,15 +172,14 @@ class Stage:
                 )
                 self._going([trial.number])
 
-    def step(self, moves: Sequence[tuple[int, Any, bool]]) -> None:
-        """Each move is an episode's number, its action, and whether to take pictures after it."""
-        for some in self._together(moves):
-            with self._blaming(numbers := [number for number, _, _ in some]):
-                self._advance(numbers, [action for _, action, _ in some])
-                for wanted in (True, False):
-                    self._show(
-                        [number for number, _, pictures in some if pictures == wanted], wanted
-                    )
+    def step(self, *moves: Any) -> None:
+        """`moves` are the numbers, the actions, and whether to take pictures after each."""
+        for some in self._together(list(zip(*moves, strict=True))):
+            numbers, actions, wanted = zip(*some, strict=True)
+            with self._blaming(numbers):
+                self._advance(numbers, actions)
+                for pictures in set(wanted):
+                    self._show([number for number, _, own in some if own == pictures], pictures)
                 self._going(numbers)
 
     def play(self, trials: Sequence[Trial], script: Script, pieces: "Pieces | None") -> None:

@@ -89,9 +89,11 @@ class Worker:
             marks.truncate(16)
             self._marks, descriptors = _shared(marks.fileno()), (theirs.fileno(), marks.fileno())
             self._marks[0] = BUILDING
+            # Looking for garbage as often as usual makes the imports a tenth slower.
             code = (
-                f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import "
-                f"serve; serve({os.getpid()}, *{descriptors})"
+                "import gc, sys; gc.set_threshold(100_000); sys.path[:] = "
+                f"{list(map(str, sys.path))!r}; from {__name__} import serve; serve({os.getpid()}, "
+                f"*{descriptors})"
             )
             # In a session of its own, where the terminal's Ctrl-C does not reach it.
             self._process = subprocess.Popen(
@@ -125,18 +127,21 @@ class Worker:
         printed = self._printed.read()[-2000:].decode(errors="replace").strip()
         return f"{printed}\nThe simulator's process {how}.".strip()
 
-    def answer(self, ready: bool) -> Changes | None:
-        """The answer if the connection is `ready`. Else check that the worker is getting on."""
-        if ready or (self._process.poll() is not None and not self.connection.poll()):
+    def answer(self) -> Changes | None:
+        """The answer if it has come. Else check that the worker is getting on."""
+        # A child of the worker may keep the connection open after its death.
+        dead = self._process.poll() is not None
+        if self.connection.poll():
             try:
-                answer: Changes | Exception = self.connection.recv() if ready else EOFError()
+                answer: Changes | Exception = self.connection.recv()
             except (EOFError, OSError):
-                answer = EOFError()
-            if isinstance(answer, EOFError):
-                raise Lost(self._marks[0], "crashed", self._last_words())
-            if isinstance(answer, Exception):
-                raise answer
-            return answer
+                dead = True
+            else:
+                if isinstance(answer, Exception):
+                    raise answer
+                return answer
+        if dead:
+            raise Lost(self._marks[0], "crashed", self._last_words())
         # Time in which this process was suspended does not count.
         (number, calls), now = self._marks, time.monotonic()
         self._still = self._still + min(1.0, now - self._looked_at) if calls == self._calls else 0.0

@@ -18,7 +18,6 @@ from .simulator import Effect, Floats, Picture, Simulator
 class World(Simulator):
     """The hooks of a simulator, in terms of arrays of states."""
 
-    at_once: ClassVar[int] = 64
     batched: ClassVar[bool] = True
     needs_workers: ClassVar[bool] = False
 

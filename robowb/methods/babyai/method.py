@@ -20,7 +20,7 @@ from ...base.settings import find_data
 from ...base.values import at_least
 from ...engine.contexts import Evaluation, Step
 from ...engine.method import Method
-from ...engine.seeding import epoch_order
+from ...engine.order import epoch_order
 from ...envs.babyai import level_id
 from ...envs.seeds import FINAL_SEEDS
 from . import controls

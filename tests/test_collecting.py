@@ -1,0 +1,145 @@
+"""`robowb data collect`: what it stores, and that it can be stopped anywhere."""
+
+import json
+import signal
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from commands import ROBOWB, call, children_left, ends, files_of, started, wait_until
+from simulated import Walk
+
+import robowb
+
+COLLECT = (ROBOWB, "data", "collect")
+
+
+def assert_replays(env, episodes):
+    """The stored actions lead from the stored start through all that is stored."""
+    for episode in episodes:
+        observation, _ = env.reset(options={"state": episode["sim_state"][0]})
+        frames = {camera: episode.frames(camera) for camera in env.cameras}
+        assert observation["task"] == episode.task
+        for step, action in enumerate(episode.action):
+            assert np.array_equal(env.save_state(), episode["sim_state"][step])
+            assert np.array_equal(observation["state"], episode.state[step])
+            assert all(np.array_equal(observation["images"][c], frames[c][step]) for c in frames)
+            if np.isfinite(action).all():
+                observation, _, terminated, truncated, _ = env.step(action)
+                assert terminated == episode["success"][step]
+        assert terminated or truncated
+
+
+@pytest.mark.parametrize("name", ["two_room", "pusht", "tabletop", "metaworld/drawer-close"])
+def test_a_collection_passes_its_check_and_replays(name):
+    told = json.loads(call(*COLLECT, name, "--episodes", 3, "--out", "set", "--json").stdout)
+    episodes = robowb.open_dataset("set")
+    assert told["episodes"] == len(episodes) == 3 and episodes.check().ok
+    assert [path.name for path in Path().iterdir()] == ["set"]
+    assert_replays(robowb.make_env(name), episodes)
+
+
+@pytest.mark.xdist_group("lerobot")
+def test_lerobot_opens_a_collection_which_replays():
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    env = robowb.make_env("tabletop", body="arm3", size=32)
+    episodes = robowb.collect(env, 2, "set", to="lerobot", noise=0.2)
+    assert episodes.format == "lerobot-v3.0" and not episodes.check().findings
+    assert_replays(env, episodes)
+    assert robowb.collect(env, 2, "set", to="lerobot", noise=0.2).path == episodes.path
+
+    theirs, last = LeRobotDataset("local/set", root="set"), episodes[1]
+    assert theirs.fps == 20 and theirs[len(theirs) - 1]["task"] == last.task
+    assert theirs[len(theirs) - 1]["action"].tolist() == last.action[-1].tolist()
+
+
+def test_noise_keeps_the_experts_own_action_and_the_published_layout():
+    env = robowb.make_env("tabletop", size=16)
+    episode = robowb.collect(env, 1, "noisy.h5", noise=0.3, seed=7)[0]
+    for state, clean in zip(episode["sim_state"][:-1], episode["clean_action"], strict=False):
+        env.reset(options={"state": state})
+        assert np.array_equal(env.expert_action(), clean)
+    assert 0.1 < np.nanstd(episode.action - episode["clean_action"]) < 0.4
+    with h5py.File("noisy.h5") as file:
+        assert np.array_equal(file["pixels"], episode.frames("overhead")) and file["seed"][0] == 7
+        assert np.isnan(file["action"][-1]).all() and file["ep_len"][0] == len(episode)
+
+
+def contents(path):
+    with h5py.File(Path(path, "data.h5")) as file:
+        return {key: values[()].tobytes() for key, values in file.items()} | dict(file.attrs)
+
+
+def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
+    # With so few steps many episodes fail, and later seeds must replace them.
+    words = [*COLLECT, "pusht", "--episodes", 20, "-p", "size", 16, "-p", "max_steps", 70]
+    work = Path(".broken.collecting")
+
+    def pieces():
+        return len(list(work.glob("*.h5")))
+
+    for number, code in [(signal.SIGINT, 75), (signal.SIGKILL, -signal.SIGKILL)]:
+        before = pieces()
+        with started(*words, "--out", "broken", "--workers", 2) as command:
+            wait_until(lambda before=before: pieces() > before)
+            command.send_signal(number)
+            said = ends(command, code)
+        assert not Path("broken").exists() and (code != 75 or "same command continues" in said)
+
+    kept = files_of(work)
+    refused = call(*words, "--out", "broken", "--noise", 0.1, code=2).stderr
+    assert "noise 0.0 and not 0.1" in refused and files_of(work) == kept
+    assert "Continuing after" in call(*words, "--out", "broken").stderr and not work.exists()
+
+    env = robowb.make_env("pusht", size=16, max_steps=70)
+    whole = robowb.collect(env, 20, "whole", workers=0)
+    assert contents("broken") == contents("whole") and whole[-1]["seed"][0] > 19
+    with pytest.raises(robowb.BadInput, match="finished collection with episodes 20 and not 21"):
+        robowb.collect(env, 21, "whole")
+
+
+def test_episodes_that_crash_are_named_and_replaced(capsys):
+    mishaps = {1: "segfault", 2: "raise"}
+    env = robowb.make_env(Walk, max_steps=12, mishaps=mishaps, expert=lambda _: [1.0])
+    episodes = robowb.collect(env, 3, "set")
+    assert [episode["seed"][0] for episode in episodes] == [0, 3, 4] and not children_left()
+    assert "crashed or hung in 2 episodes" in capsys.readouterr().err
+
+
+def test_an_expert_that_never_succeeds_is_given_up():
+    with pytest.raises(robowb.BadInput, match="keep='all'"):
+        robowb.collect(robowb.make_env("tabletop", max_steps=2), 1000, "set", workers=0)
+    assert not any(Path().iterdir())
+
+
+def test_a_full_disk_keeps_what_was_collected(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(robowb.RunFailed, match="Free some space"):
+        patch.setenv("ROBOWB_DISK_FLOOR_GB", "1e9")
+        robowb.collect("two_room", 2, "set")
+    assert (
+        list(Path(".set.collecting").glob("*.h5"))
+        and len(robowb.collect("two_room", 2, "set")) == 2
+    )
+
+
+def test_exploring_moves_pushts_block_and_an_id_needs_no_expert():
+    env = robowb.make_env("pusht", cameras=[], max_steps=60)
+    for episode in robowb.collect(env, 4, policy="explore", workers=0):
+        assert np.ptp(episode["block"][:, :2], 0).max() > 20
+    cart = robowb.collect("CartPole-v1", 2, "cart", workers=0)
+    assert set(cart[0].action[:-1, 0]) <= {0, 1} and cart[0].state.shape[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["tabletop", "--body", "arm2"], "option is set with `-p body VALUE`"),
+        (["tabletop", "-p", "noise", "1"], "Write --noise"),
+        (["two_room", "--noise", "0,1"], "must be a finite number"),
+    ],
+)
+def test_a_slip_is_one_message_and_leaves_nothing(words, advice):
+    assert advice in call(*COLLECT, *words, "--episodes", 1, "--out", "set", code=2).stderr
+    assert not any(Path().iterdir())

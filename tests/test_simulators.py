@@ -1,0 +1,140 @@
+"""Every simulator through the one interface, and the wrapped ones beside their originals."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+
+import robowb
+from robowb.envs.tabletop.bodies import BODIES
+from robowb.envs.tabletop.scene import KINDS
+
+SIMULATORS = [
+    ("two_room", {}),
+    ("tabletop", {}),
+    ("tabletop", {"body": "arm3"}),
+    ("pusht", {}),
+    ("metaworld/pick-place", {"cameras": "corner", "size": 32}),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*SIMULATORS, ("babyai/GoToObjS6", {}), ("MountainCar-v0", {})]
+)
+def test_gymnasiums_checker_passes(name, options):
+    with pytest.warns(UserWarning) as warned:
+        check_env(robowb.make_env(name, **options))
+    # They are not in Gymnasium's registry, and PushT's actions are pixels.
+    harmless = ["not having a spec", *["normalized space"] * (name == "pusht")]
+    assert not [w.message for w in warned if not any(part in str(w.message) for part in harmless)]
+
+
+@pytest.mark.parametrize(("name", "options"), SIMULATORS)
+def test_a_saved_state_goes_on_as_its_episode_did(name, options):
+    env, other = robowb.make_env(name, **options), robowb.make_env(name, **options)
+    env.reset(seed=3)
+    other.reset(seed=4)
+    for _ in range(2):
+        before, *_ = env.step(env.expert_action())
+    restored, _ = other.reset(options={"state": env.save_state()})
+    assert data_equivalence(restored, before)
+    for _ in range(8):
+        action = env.expert_action()
+        assert data_equivalence(env.step(action), other.step(action))
+
+
+@pytest.mark.parametrize(("name", "options"), SIMULATORS[:3])
+def test_a_world_is_the_same_to_the_bit_alone_and_in_a_batch(name, options):
+    together = robowb.make_env(name, num_envs=19, **options)
+    together.reset(seed=0)
+    for _ in range(12):
+        observations, *_ = together.step(together.expert_action())
+    alone, compared = robowb.make_env(name, **options), 0
+    for seed, batched in enumerate(together.envs):
+        if batched.steps == 12:
+            alone.reset(seed=seed)
+            for _ in range(12):
+                observation, *_ = alone.step(alone.expert_action())
+            assert np.array_equal(alone.save_state(), batched.save_state())
+            for camera, picture in observation["images"].items():
+                assert np.array_equal(picture, observations["images"][camera][seed])
+            compared += 1
+    assert compared > 10
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_on_the_tabletop_the_expert_succeeds_and_luck_does_not(body):
+    env = robowb.make_env("tabletop", body=body)
+    rows = robowb.roll_out(env, seeds=range(160), videos=0, batch_size=160).rows
+    rates = rows.groupby(["policy", rows["task"].str.split().str[0]])["success"].mean()
+    assert len(rates["expert"]) == len(KINDS) and rates["expert"].min() >= 0.95
+    assert rates["random"].max() < 0.1 and rates["nothing"].max() == 0
+
+
+def test_pusht_is_gym_pushts_and_our_expert_solves_it():
+    env = robowb.make_env("pusht")
+    original = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
+    successes = 0
+    for seed in range(2, 7):
+        (mine, _), (theirs, _) = env.reset(seed=seed), original.reset(seed=seed)
+        ended = False
+        while not ended:
+            assert np.array_equal(mine["images"]["pixels"], theirs["pixels"])
+            action = env.expert_action()
+            mine, reward, terminated, truncated, _ = env.step(action)
+            theirs, *outcome, info = original.step(action)
+            assert outcome == [reward, terminated, truncated]
+            ended = terminated or truncated
+        successes += info["is_success"]
+    assert successes >= 4
+
+
+def test_all_of_meta_worlds_tasks_are_its_own_also_when_two_share_a_model():
+    from robowb.envs.metaworld import metaworld, task_names
+
+    assert len(task_names()) == 50
+    for task in task_names():
+        env, neighbour = (robowb.make_env(f"metaworld/{task}") for _ in range(2))
+        classes = metaworld.env_dict.ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
+        original = classes[f"{task}-v3-goal-observable"](seed=0)
+        original._freeze_rand_vec, original.seeded_rand_vec = False, True
+        env.reset(seed=9)
+        original.seed(1)
+        (theirs, _), (mine, _) = original.reset(), env.reset(seed=1)
+        neighbour.reset(seed=2)
+        for _ in range(70):
+            assert np.array_equal(mine["state"], theirs.astype(np.float32)), task
+            neighbour.step(action := env.expert_action())
+            theirs, reward, _, _, info = original.step(action)
+            mine, *outcome, _, _ = env.step(action)
+            assert outcome == [reward, info["success"]], task
+
+
+def test_closing_one_meta_world_leaves_anothers_pictures():
+    first, second = (robowb.make_env(f"metaworld/{t}", cameras="corner") for t in ("reach", "push"))
+    before = first.reset(seed=0)[0]["images"]["corner"]
+    second.reset(seed=0)
+    second.close()
+    del second
+    assert np.array_equal(first.reset(seed=0)[0]["images"]["corner"], before) and before.std() > 10
+
+
+def test_mujocos_silent_restart_is_an_error():
+    env = robowb.make_env("metaworld/reach")
+    env.reset(seed=0)
+    env.inner.data.qvel[0] = np.inf
+    with pytest.raises(FloatingPointError, match="unstable"):
+        env.step(env.idle_action())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "advice"),
+    [
+        ("metaworld/drawer-clos", {}, "Did you mean 'drawer-close'"),
+        ("metaworld/reach", {"max_steps": 501}, "allows 500"),
+        ("pusht", {"cameras": "top"}, "Choose from: pixels"),
+    ],
+)
+def test_a_slip_is_refused_before_anything_is_built(name, options, advice):
+    with pytest.raises(robowb.BadInput, match=advice):
+        robowb.make_env(name, **options)
