@@ -1,6 +1,6 @@
 """Frames a second of `two_room` and `tabletop` at 64 px on one core, beside Pillow.
 
-Ours draws 64 worlds at once. The peer draws each at a larger size and averages it down, which is the
+Ours draws 64 worlds at once. The peer draws each larger and averages it down, which is the
 usual way to smooth edges. The states are those of the expert's episodes. The last line has the
 slowest of our cases.
 """

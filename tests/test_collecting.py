@@ -46,7 +46,7 @@ def test_lerobot_opens_a_collection_which_replays():
 
     env = robowb.make_env("tabletop", body="arm3", size=32)
     episodes = robowb.collect(env, 2, "set", to="lerobot", noise=0.2)
-    assert episodes.format == "lerobot-v3.0" and not episodes.check().findings
+    assert episodes.format == "lerobot-v3.0" and episodes.check().ok
     assert_replays(env, episodes)
     assert robowb.collect(env, 2, "set", to="lerobot", noise=0.2).path == episodes.path
 

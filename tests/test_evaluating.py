@@ -122,7 +122,7 @@ def test_two_calls_without_names_do_not_overwrite_each_other():
 def test_the_tutorial_learns_and_its_report_shows_the_rollouts():
     shutil.copy(ROOT / "nbs/tutorials/behaviour_cloning.ipynb", "tutorial.ipynb")
     smaller = ["-p", "demonstrations", 300, "-p", "rollouts", 30, "-p", "steps", 400]
-    call(ROBOWB, "run", "tutorial.ipynb", "--out", "run", *smaller)
+    call(ROBOWB, "run", "tutorial.ipynb", "--out", "run", "-p", "threads", 1, *smaller)
     metrics = robowb.Run("run").result["metrics"]
     assert metrics["success_low"] > 0.5 > metrics["wrong_colour_success_high"]
 

@@ -25,7 +25,7 @@ def test_batches_and_workers_change_neither_the_episodes_nor_their_noise():
         for memory in batch["memory"]:
             memory["calls"] = memory.get("calls", 0) + 1
         assert [2 * (memory["calls"] - 1) for memory in batch["memory"]] == batch["step"].tolist()
-        return 0.7 + batch.randn(2, 1)
+        return 2 + batch.randn(2, 1)
 
     def rows(**options):
         return robowb.roll_out(walk(), noisy, episodes=11, **options).rows

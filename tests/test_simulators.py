@@ -1,8 +1,11 @@
 """Every simulator through the one interface, and the wrapped ones beside their originals."""
 
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
+from commands import call
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import robowb
@@ -83,7 +86,7 @@ def test_pusht_is_gym_pushts_and_our_expert_solves_it():
             action = env.expert_action()
             mine, reward, terminated, truncated, _ = env.step(action)
             theirs, *outcome, info = original.step(action)
-            assert outcome == [reward, terminated, truncated]
+            assert outcome == [pytest.approx(reward, abs=1e-12), terminated, truncated]
             ended = terminated or truncated
         successes += info["is_success"]
     assert successes >= 4
@@ -117,6 +120,21 @@ def test_closing_one_meta_world_leaves_anothers_pictures():
     second.close()
     del second
     assert np.array_equal(first.reset(seed=0)[0]["images"]["corner"], before) and before.std() > 10
+
+
+def test_training_can_begin_after_drawing():
+    code = "import robowb; robowb.make_env('metaworld/reach', cameras='corner').reset(seed=0); "
+    code += "import torch; torch.optim.AdamW([torch.zeros(1)]); print('alive')"
+    assert call(sys.executable, "-c", code).stdout == "alive\n"
+
+
+def test_pushts_rewards_repeat_to_the_bit():
+    def rewards(env):
+        env.reset(seed=2)
+        return tuple(env.step(env.expert_action())[1] for _ in range(30))
+
+    envs = [robowb.make_env("pusht", cameras=[]) for _ in range(12)]
+    assert len(set(map(rewards, envs))) == 1
 
 
 def test_mujocos_silent_restart_is_an_error():

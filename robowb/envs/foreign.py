@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
 from ..base.errors import BadInput
+from .rendering import before_drawing, choose_opengl
 from .seeds import global_generators
 from .simulator import Effect, NothingToFilm, Picture, Simulator, action_bounds
 
@@ -102,6 +103,7 @@ class Foreign(Simulator):
         self.legal(self.idle_action())
 
     def _make(self) -> Any:
+        choose_opengl()
         try:
             with global_generators(0, 0):
                 env = (
@@ -183,6 +185,7 @@ class Foreign(Simulator):
     def film(self) -> Picture:
         """What the environment renders, or else its first camera."""
         if self.inner.render_mode == "rgb_array":
+            before_drawing()
             return np.asarray(self.inner.render(), np.uint8)
         if not self.cameras:
             raise NothingToFilm(

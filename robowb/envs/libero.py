@@ -26,7 +26,7 @@ from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
 from ..base.files import to_json, write_atomic
 from ..base.settings import settings
-from .rendering import choose_opengl, explain_opengl
+from .rendering import before_drawing, choose_opengl, explain_opengl
 from .seeds import FINAL_SEEDS, global_generators
 from .simulator import Effect, Floats, Picture, Simulator
 
@@ -135,6 +135,7 @@ class Libero(Simulator):
             return
         assets, level = _find_assets(), logging.root.manager.disable
         choose_opengl()
+        before_drawing()
         logging.disable(logging.WARNING)
         try:
             with explain_opengl(), contextlib.redirect_stdout(io.StringIO()):

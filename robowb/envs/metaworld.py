@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
-from .rendering import choose_opengl, explain_opengl
+from .rendering import before_drawing, choose_opengl, explain_opengl
 from .simulator import Effect, Floats, Picture, Simulator
 
 # %% ../../nbs/envs/metaworld.ipynb #0c209684
@@ -45,6 +45,7 @@ def task_names() -> list[str]:
 def _renderer(path: str, size: int) -> Any:
     model = copy.copy(shared_model(path).model)
     model.vis.global_.offwidth = model.vis.global_.offheight = size
+    before_drawing()
     with explain_opengl():
         renderer = mujoco.Renderer(model, size, size)
     # Shadows and reflections take four fifths of the time on a CPU.

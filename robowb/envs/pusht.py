@@ -21,7 +21,17 @@ from .simulator import Effect, Floats, Picture, Simulator
 # %% ../../nbs/envs/pusht.ipynb #91f7efca
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 with explain_missing_extras():
-    from gym_pusht.envs import PushTEnv
+    from gym_pusht.envs.pusht import PushTEnv, pymunk_to_shapely
+
+
+class _Repeatable(PushTEnv):  # type: ignore[misc]
+    def _get_coverage(self) -> float:
+        # gym-pusht takes the two bars from a set, whose order changes the last bit of the reward.
+        goal, block = (
+            pymunk_to_shapely(body, self._block_shapes)
+            for body in (self.get_goal_pose_body(self.goal_pose), self.block)
+        )
+        return float(goal.intersection(block).area / goal.area)
 
 
 class PushT(Simulator):
@@ -42,7 +52,7 @@ class PushT(Simulator):
             size,
             max_steps,
         )
-        self.inner = PushTEnv(obs_type="state")
+        self.inner = _Repeatable(obs_type="state")
 
     def _begin(self, options: Mapping[str, Any]) -> None:
         state = self._given_state(options, 11) if "state" in options else None
