@@ -67,12 +67,12 @@ def tabletop_by_pillow(env: Any, state: Floats, camera: str) -> Picture:
 
 
 def expert_states(name: str, **options: Any) -> list[Floats]:
-    envs = robowb.make_env(name, num_envs=WORLDS, cameras=[], **options)
+    envs: Any = robowb.make_env(name, num_envs=WORLDS, cameras=[], **options)
     envs.reset(seed=0)
     states = []
     for _ in range(STEPS):
         envs.step(envs.expert_action())
-        states.append(np.array([env.save_state() for env in envs.envs]))
+        states.append(np.array([env.state for env in envs.envs]))
     return states
 
 

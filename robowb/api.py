@@ -77,8 +77,8 @@ class Run(RunFolder):
 
         return evaluate_checkpoint(self, step, changes, method or self._live, out)
 
-    def rollouts(self, step: int | None = None, *, name: str | None = None) -> "Rollouts":
-        """What `roll_out` stored at a step, the latest by default. `name` chooses among several."""
+    def rollouts(self, step: int | str | None = None, *, name: str | None = None) -> "Rollouts":
+        """The result's rollouts, or the curve's at a step. `name` chooses among several."""
         from robowb.analysis.played import one_of
 
         return one_of(self, step, name)

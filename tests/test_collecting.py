@@ -4,6 +4,7 @@ import json
 import signal
 from pathlib import Path
 
+import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -88,6 +89,8 @@ def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
             said = ends(command, code)
         assert not Path("broken").exists() and (code != 75 or "same command continues" in said)
 
+    with pytest.raises(robowb.BadInput, match="unfinished collection"):
+        robowb.open_dataset("broken")
     kept = files_of(work)
     refused = call(*words, "--out", "broken", "--noise", 0.1, code=2).stderr
     assert "noise 0.0 and not 0.1" in refused and files_of(work) == kept
@@ -106,6 +109,12 @@ def test_episodes_that_crash_are_named_and_replaced(capsys):
     episodes = robowb.collect(env, 3, "set")
     assert [episode["seed"][0] for episode in episodes] == [0, 3, 4] and not children_left()
     assert "crashed or hung in 2 episodes" in capsys.readouterr().err
+
+
+def test_another_environment_of_the_same_name_does_not_get_the_old_data():
+    robowb.collect(lambda: gymnasium.make("CartPole-v1"), 1, "set", workers=0)
+    with pytest.raises(robowb.BadInput, match="finished collection with spaces"):
+        robowb.collect(lambda: gymnasium.make("Pendulum-v1"), 1, "set", workers=0)
 
 
 def test_an_expert_that_never_succeeds_is_given_up():

@@ -61,6 +61,9 @@ def test_the_best_checkpoint_is_saved_kept_loaded_and_branched():
     run = robowb.fit(Steering(forgets=15), out="run", save_every=0, keep_last=1, **OPTIONS)
     best = best_on_the_curve(run)
     assert 0 < best < 30 and run.checkpoints == [best, 30]
+    assert (
+        run.rollouts("best").rows["seed"][0] == run.rollouts(30).rows["seed"][0] == CURVE_SEEDS[0]
+    )
     assert run.load("best").weight.trace() > 0 > run.load().weight.trace()
 
     judged = json.loads(
@@ -90,6 +93,10 @@ def test_the_last_step_competes_on_the_curves_episodes_and_not_on_the_results():
         run = robowb.fit(Scored(last=last), keep_last=1, **SHORT)
         assert run.checkpoints == kept and run.evaluate("best")["step"] == kept[0]
 
+    curve, result = run.resume(steps=24).plot("success").axes[0].lines
+    assert dict(curve.get_xydata())[20] == 0.9
+    assert dict(result.get_xydata()) == pytest.approx({20: 0.1, 24: 0.1})
+
 
 def test_another_metric_may_choose_and_none_is_an_error(capsys):
     class ByLoss(Line):
@@ -117,6 +124,22 @@ def test_two_calls_without_names_do_not_overwrite_each_other():
 
     with pytest.raises(robowb.BadInput, match="its own `name`"):
         robowb.fit(Twice(), **OPTIONS)
+
+
+def test_slips_that_would_spoil_the_choice_are_caught_at_the_first_evaluation(capsys):
+    class Forgets(Steering):
+        def evaluate(self, model, evaluation):
+            return robowb.roll_out("two_room", episodes=1).metrics
+
+    class Named(Steering):
+        def evaluate(self, model, evaluation):
+            env, options = robowb.make_env(Walk, max_steps=9), {"episodes": 1, "workers": 0}
+            return robowb.roll_out(env, forwards, evaluation, name="walk", **options).metrics
+
+    with pytest.raises(robowb.BadInput, match="without its `evaluation`"):
+        robowb.fit(Forgets(), **OPTIONS)
+    robowb.fit(Named(), **OPTIONS)
+    assert capsys.readouterr().err.count("set best_metric = 'walk_success'") == 1
 
 
 def test_the_tutorial_learns_and_its_report_shows_the_rollouts():

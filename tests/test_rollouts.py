@@ -73,6 +73,7 @@ def test_each_mishap_is_laid_to_its_episode_and_spares_the_others(capfd):
     assert rows[~broken][columns].equals(sound[~broken][columns])
     for _, own in rows[broken].groupby("policy"):
         assert own["outcome"].tolist() == ["crashed", "crashed", "hung", "crashed", "crashed"]
+        assert own["steps"].tolist() == [2, 2, 2, 3, 0]
         causes = ["solver gave up", "about to fall\nThe simulator's process was killed by SIGSEGV"]
         causes += ["did not answer for 1.5 s", "not finite", "no such layout"]
         assert all(cause in error for cause, error in zip(causes, own["error"], strict=True))
@@ -92,7 +93,7 @@ def test_an_episode_that_cannot_be_repeated_is_lost_with_its_worker():
 
 
 def test_a_policys_own_fault_is_raised_and_ends_the_workers():
-    with pytest.raises(KeyError, match="stat"):
+    with pytest.raises(KeyError, match="Did you mean 'state'"):
         robowb.roll_out(walk(), lambda batch: batch["stat"])
     assert not children_left()
 
@@ -160,6 +161,37 @@ def test_global_noise_is_pointed_out_and_the_users_generator_is_left_alone(capsy
     robowb.roll_out(walk(), lambda batch: torch.rand(len(batch["task"]), 1), workers=0, episodes=2)
     assert capsys.readouterr().err.count("draws from a global generator") == 1
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_module_plays_in_eval_mode_and_gets_its_mode_back():
+    class Net(torch.nn.BatchNorm1d):
+        def forward(self, batch):
+            return 1 + super().forward(batch["state"][:, -1])
+
+    net = Net(1)
+    assert robowb.roll_out(walk(), net, episodes=3, workers=0).metrics["success"] == 1
+    assert net.training and net.running_mean == 0
+
+
+def test_episodes_that_are_not_the_same_are_pointed_out(capsys):
+    short, long = (robowb.roll_out(walk(n), forwards, episodes=2, workers=0) for n in (3, 12))
+    assert long.compare(short).only_first == 2
+    assert capsys.readouterr().err.startswith("Warning: the environments differ in max_steps,")
+    robowb.roll_out(walk(unseeded=True), forwards, episodes=2, workers=0)
+    assert "One seed gave different starts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        ({"reset": lambda self, **_: np.ones(2)}, r"returns \(observation, info\)"),
+        ({"step": lambda self, _: (np.ones(1), 0, False, {})}, "terminated, truncated, info"),
+        ({"reset": lambda self, **_: (np.ones(2), {})}, r"observation_space says \[1\]"),
+    ],
+)
+def test_a_slip_in_an_environment_of_ones_own_is_named(slip, advice):
+    with pytest.raises(robowb.BadInput, match=advice):
+        robowb.roll_out(type("Mine", (Walk,), slip), forwards, episodes=1, workers=0)
 
 
 def test_a_rollouts_batch_is_a_training_batch():

@@ -74,6 +74,26 @@ def test_on_the_tabletop_the_expert_succeeds_and_luck_does_not(body):
     assert rates["random"].max() < 0.1 and rates["nothing"].max() == 0
 
 
+def test_a_state_of_another_body_or_task_is_refused():
+    for source, target in [
+        (robowb.make_env("tabletop", body="arm2"), "tabletop"),
+        (robowb.make_env("metaworld/drawer-open"), "metaworld/drawer-close"),
+    ]:
+        source.reset(seed=0)
+        with pytest.raises(robowb.BadInput, match="the task and body that the state came from"):
+            robowb.make_env(target).reset(options={"state": source.save_state()})
+
+
+def test_pictures_with_their_channels_first_are_pictures():
+    picture = np.arange(3 * 8 * 10, dtype=np.uint8).reshape(3, 8, 10)
+    space = gymnasium.spaces.Box(0, 255, picture.shape, np.uint8)
+    cart = gymnasium.make("CartPole-v1")
+    env = robowb.make_env(
+        lambda: gymnasium.wrappers.TransformObservation(cart, lambda _: picture, space)
+    )
+    assert np.array_equal(env.reset(seed=0)[0]["images"]["pixels"], picture.transpose(1, 2, 0))
+
+
 def test_pusht_is_gym_pushts_and_our_expert_solves_it():
     env = robowb.make_env("pusht")
     original = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
@@ -111,6 +131,13 @@ def test_all_of_meta_worlds_tasks_are_its_own_also_when_two_share_a_model():
             theirs, reward, _, _, info = original.step(action)
             mine, *outcome, _, _ = env.step(action)
             assert outcome == [reward, info["success"]], task
+
+
+def test_meta_worlds_first_picture_is_that_of_its_state():
+    env = robowb.make_env("metaworld/drawer-close", cameras="topview")
+    first, _ = env.reset(seed=0)
+    assert np.array_equal(env.inner.data.site("goal").xpos.astype(np.float32), first["state"][36:])
+    assert data_equivalence(env.reset(options={"state": env.save_state()})[0], first, exact=True)
 
 
 def test_closing_one_meta_world_leaves_anothers_pictures():

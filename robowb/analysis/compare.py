@@ -131,7 +131,10 @@ def plot_groups(groups: Groups, names: Sequence[str] | None = None, columns: int
     every = [own for group in found.values() for own in group]
     names = names or list(dict.fromkeys(name for own in every for name in worth_plotting(own)))
     curves = [
-        (n, k) for n in names for k in CURVE_KINDS if any(k in own.get(n, ()) for own in every)
+        (n, k)
+        for n in names
+        for k in CURVE_KINDS
+        if k != "result" and any(k in own.get(n, ()) for own in every)
     ]
     figure, axes = panels(len(curves), columns, (9.9 / columns, 2.6))
     lines = {}

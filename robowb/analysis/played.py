@@ -17,26 +17,28 @@ from ..runs.checkpoints import step_name
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/analysis/played.ipynb #28a93cda
-def _stored(run: RunFolder) -> dict[int, dict[str, Path]]:
+def _stored(run: RunFolder, preferred: str = "final") -> dict[int, dict[str, Path]]:
     """The files by step and name. A crash can leave some at steps that the run has undone."""
     found: dict[int, dict[str, Path]] = {}
     for step in sorted(
         {row["step"] for row in run.rows() if row["kind"] in ("validation", "eval")}
     ):
-        for seeds in ("curve", "given", "final"):
+        for seeds in ("curve", "given", "final", preferred):
             for file in sorted((run.path / "media" / step_name(step)).glob(f"*.{seeds}.jsonl")):
                 found.setdefault(step, {})[file.name.partition(".")[0]] = file
     return found
 
 
-def one_of(run: RunFolder, step: int | None, name: str | None) -> Rollouts:
-    """The rollouts of a step, or the latest."""
-    if not (stored := _stored(run)):
+def one_of(run: RunFolder, step: int | str | None, name: str | None) -> Rollouts:
+    """The latest rollouts, or those of a step on the curve."""
+    if step == "best" and (records := best_records(run.path)):
+        step = records[-1]["step"]
+    if not (stored := _stored(run, "final" if step is None else "curve")):
         raise BadInput(
             f"{shown(run)} has no rollouts. They are stored when evaluate() calls "
             "robowb.roll_out(env, policy, evaluation)."
         )
-    if (step := max(stored) if step is None else step) not in stored:
+    if isinstance(step := max(stored) if step is None else step, str) or step not in stored:
         raise BadInput(
             f"{shown(run)} has no rollouts at step {step!r}. Choose from: "
             f"{', '.join(map(str, stored))}."

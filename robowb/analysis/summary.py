@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .curves import plot_curves
+from .curves import plot_curves, with_results_apart
 from ..base.display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
 from ..outcomes.names import fold_rates
@@ -48,7 +48,7 @@ def result_table(run: RunFolder) -> Shown:
 
 def evaluations(run: RunFolder, most: int = 8) -> Shown:
     """Validation and evaluation metrics at up to `most` steps, the last among them."""
-    rows = [row for row in run.rows() if row["kind"] in ("validation", "eval")]
+    rows = [row for row in with_results_apart(run.rows()) if row["kind"] in ("validation", "eval")]
     steps = sorted({row["step"] for row in rows}, reverse=True)
     steps = sorted(steps[:: max(1, -(-len(steps) // most))])
     found: dict[str, dict[str, Any]] = {}

@@ -55,7 +55,7 @@ def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
         for name, values in sorted(
             (frozen | dict(read_weights(folder / "model.safetensors"))).items()
         ):
-            change = _rms(values - first.setdefault(name, values))
+            change = _rms(values - first.setdefault(name, values)) if steps[1:] else np.nan
             rows.append(
                 (step, name, " × ".join(map(str, values.shape)), values.size, _rms(values), change)
             )

@@ -55,6 +55,13 @@ def find_dataset(
         return Path(found), {}
     if not remote:
         hint = f" For the Hugging Face dataset of this name, write hf://{name}." * is_hub_id(name)
+        if any(
+            Path(place).parent.joinpath(f".{Path(place).name}.collecting").is_dir()
+            for place in places
+        ):
+            raise NoDataset(
+                f"{name} is an unfinished collection. Run the same collect command to finish it."
+            )
         raise NoDataset(
             f"There is no dataset at {' or at '.join(places) or name}. Correct the path.{hint}"
         )

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..base.stopping import Abandoned, StopRequest
 from ..data.generators import seed_all
 from .ranks import Ranks
+from ..outcomes.names import EVALUATING
 
 # %% ../../nbs/engine/contexts.ipynb #013d93b7
 @dataclass
@@ -82,6 +83,7 @@ class Evaluation:
         A rank that leaves comes to one more meeting. That is whichever meeting the others come to
         next, in a `map` or at the end, so they leave too.
         """
+        token = EVALUATING.set(True)
         try:
             with self._stop.interruptible():
                 result = evaluate()
@@ -89,6 +91,8 @@ class Evaluation:
             if not self._all_leave:
                 self._meet(None, str(reason))
             raise
+        finally:
+            EVALUATING.reset(token)
         self._meet(None, None)
         return result
 

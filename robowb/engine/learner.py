@@ -66,7 +66,12 @@ def new_optimizer(method: Method, model: nn.Module, lr: float) -> torch.optim.Op
 def _numbers(returned: Mapping[str, Any], hook: str) -> dict[str, float]:
     """The flat mapping of numbers that a hook must return."""
     if not isinstance(returned, Mapping):
-        raise BadInput(f'{hook}() must return a dict of numbers, such as {{"success": 0.9}}.')
+        example = (
+            "as the rollouts' .metrics are"
+            if hasattr(returned, "metrics")
+            else 'such as {"success": 0.9}'
+        )
+        raise BadInput(f"{hook}() must return a dict of numbers, {example}.")
     numbers = {}
     for name, value in returned.items():
         try:

@@ -99,12 +99,21 @@ class Loop:
             on_curve = learner.evaluate(self.done, False, media, self.stop) if competes else {}
             evaluation = learner.evaluate(self.done, True, media, self.stop) if final else on_curve
         if recorder:
-            record = (
+            events = [{"event": "curve", "metrics": on_curve}] if final and on_curve else []
+            best = (
                 self._best.record(self.done, result_metrics(validation, on_curve))
                 if competes
                 else None
             )
-            recorder.evaluated(self.done, validation, evaluation, record, again=self._evaluated)
+            recorder.evaluated(
+                self.done,
+                validation,
+                evaluation,
+                [*events, *filter(None, [best])],
+                again=self._evaluated,
+            )
+            if best:
+                recorder.save(self.done)
         self._evaluated = True
         return validation, evaluation
 

@@ -9,7 +9,7 @@ __all__ = ['Recorder']
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -158,27 +158,27 @@ class Recorder:
         step: int,
         validation: Mapping[str, float],
         evaluation: Mapping[str, float],
-        record: Mapping[str, Any] | None,
+        events: Sequence[Mapping[str, Any]],
         again: bool,
     ) -> None:
-        """Write a step's validation and evaluation. Done `again`, they replace the earlier rows.
-
-        With a `record`, the step is the best so far, and is saved.
-        """
-        kinds = {"validation": validation, "eval": evaluation}
+        """Write a step's validation and evaluation. Done `again`, they replace the earlier rows."""
+        kinds, names = (
+            {"validation": validation, "eval": evaluation},
+            {event["event"] for event in events},
+        )
         if again:
             metrics = self.path / "metrics.jsonl"
-            keep_rows(metrics, lambda row: row["step"] != step or row["kind"] not in kinds)
+            keep_rows(
+                metrics,
+                lambda row: (
+                    row["step"] != step or not (row["kind"] in kinds or row.get("event") in names)
+                ),
+            )
         self.rows(
             step,
-            *(
-                (kind, values)
-                for kind, values in (kinds | {"event": record or {}}).items()
-                if values
-            ),
+            *((kind, values) for kind, values in kinds.items() if values),
+            *(("event", event) for event in events),
         )
-        if record:
-            self.save(step)
 
     def finish(
         self,

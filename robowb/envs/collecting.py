@@ -8,12 +8,13 @@ __all__ = ['WORTH_WORKERS', 'collect']
 # %% ../../nbs/envs/collecting.ipynb #220a248d
 import importlib.metadata
 import os
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
 from ..base.errors import BadInput
-from ..base.files import absolute
-from ..base.progress import shown
+from ..base.files import absolute, digest
+from ..base.progress import note, shown
 from ..base.values import at_least, convert, several
 from ..data.cache import cached, entry_path, write_recipe
 from ..data.episodes import Episodes
@@ -23,7 +24,7 @@ from ..data.writers.lerobot import check_for_lerobot
 from .collection import Collection, camera_names, differences, record_of
 from .crew import Crew, own_cores
 from .foreign import Foreign
-from .making import simulator
+from .making import explaining_keywords, simulator
 from .seeds import COLLECTING_SEEDS
 from .simulator import Simulator
 
@@ -52,6 +53,11 @@ def _recipe(
     at_least(0, noise=noise, seed=seed)
     if policy == "expert":
         env.require_expert()
+    if codec and to == "hdf5":
+        raise BadInput(
+            "codec is for LeRobot's format, and hdf5 is always lossless. Add to='lerobot' (--to "
+            "lerobot), or leave codec out."
+        )
     to, chosen = check_format(to, codec, ["hdf5", "lerobot"])
     # Lossless unless the user chooses, so that training sees the pictures that a rollout will.
     chosen = "png" if to == "lerobot" and not codec else chosen
@@ -59,6 +65,8 @@ def _recipe(
         check_for_lerobot(env.fps, {name: env._shape(name)[:2] for name in env.cameras}, chosen)
     versions = {f"{name} version": importlib.metadata.version(name) for name in env.packages}
     options = {f"env.{name}": value for name, value in env.described_options().items()}
+    if isinstance(env, Foreign):
+        options["spaces"] = digest(repr(env.inner.observation_space), repr(env.action_space))
     keep = convert("keep", usual["keep"] if keep is None else keep, Literal["all", "successes"])
     return {
         "env": env.name,
@@ -95,7 +103,9 @@ def _into_cache(collection: Collection, crew: Crew) -> Path:
 
 
 def _into_folder(collection: Collection, crew: Crew, out: str | os.PathLike[str]) -> Path:
-    if record := record_of(path := absolute(out)):
+    path = Path(os.path.realpath(absolute(out)))
+    work = path.parent / f".{path.name}.collecting"
+    if record := record_of(path):
         if unlike := differences(
             record["recipe"] | {"episodes": record["episodes"]},
             collection.recipe | {"episodes": collection.episodes},
@@ -104,12 +114,19 @@ def _into_folder(collection: Collection, crew: Crew, out: str | os.PathLike[str]
                 f"{shown(path)} holds a finished collection with {unlike}. Nothing is replaced: "
                 "give a new folder as out."
             )
+        if isinstance(collection.env, Foreign):
+            note(
+                f"{shown(path)} was collected before, and is only opened. If the code of "
+                f"{collection.env.name} has changed since, give a new folder as out."
+            )
+        # A kill may have come after the dataset was whole.
+        shutil.rmtree(work, ignore_errors=True)
     else:
-        path = check_place(path)
-        collection.run(path.with_name(f".{path.name}.collecting"), path, crew)
+        collection.run(work, check_place(path), crew)
     return path
 
 
+@explaining_keywords
 def collect(
     env: Any,
     episodes: int,

@@ -47,7 +47,7 @@ class Crew:
         if (timeout := convert("timeout", timeout, float)) <= 0:
             raise BadInput(f"timeout is {timeout:g}, but must be above 0 seconds.")
         self._recipe, self._timeout, self._poll, self.size = env.recipe, timeout, poll, workers
-        self.here = None if workers else Stage(env.recipe, lambda _: None)
+        self.here = None if workers else Stage(env.recipe, lambda *_: None)
         self._workers: dict[int, Worker] = {}
         self._blameless = 0
 
@@ -71,7 +71,7 @@ class Crew:
         self._workers.pop(place).close()
         blamed = [trial for trial in job if trial.number == lost.number]
         for trial in blamed:
-            trial.outcome, trial.error = lost.outcome, lost.error
+            trial.outcome, trial.error, trial.steps = lost.outcome, lost.error, lost.steps
         self._blameless += not blamed
         if self._blameless > MOST_BLAMELESS_LOSSES * self.size:
             raise RunFailed(

@@ -6,6 +6,8 @@
 __all__ = ['Foreign']
 
 # %% ../../nbs/envs/foreign.ipynb #147c3e5c
+import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -15,7 +17,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
-from ..base.errors import BadInput
+from ..base.errors import BadInput, RunFailed
 from .rendering import before_drawing, choose_opengl
 from .seeds import global_generators
 from .simulator import Effect, NothingToFilm, Picture, Simulator, action_bounds
@@ -38,7 +40,7 @@ def _is_picture(space: spaces.Space[Any]) -> bool:
         isinstance(space, spaces.Box)
         and space.dtype == np.uint8
         and len(space.shape) == 3
-        and space.shape[2] in (1, 3)
+        and bool({space.shape[0], space.shape[2]} & {1, 3})
     )
 
 
@@ -123,10 +125,31 @@ class Foreign(Simulator):
             self.inner = self._make()
         self._used, self._return, self._judges = True, 0.0, False
         with global_generators(self.episode_seed, 0):
-            self._see(self.inner.reset(seed=self.episode_seed, options=options.get("options"))[0])
+            returned = self.inner.reset(seed=self.episode_seed, options=options.get("options"))
+        self._see(self._as_promised("reset", returned, "observation, info")[0])
+
+    def _as_promised(self, call: str, returned: Any, parts: str) -> tuple[Any, ...]:
+        if (
+            not isinstance(returned, tuple)
+            or len(returned) != len(parts.split())
+            or not isinstance(returned[-1], dict)
+        ):
+            raise BadInput(
+                f"The {call} of {self.name} returned {returned!r:.80}. In Gymnasium it returns "
+                f"({parts}), where info is a dict."
+            )
+        return returned
 
     def _see(self, observation: Any) -> None:
         self._seen = observation
+        for keys, space in self._spaces.items():
+            if isinstance(space, spaces.Box) and np.size(part := self._part(keys)) != math.prod(
+                space.shape
+            ):
+                raise BadInput(
+                    f"{self.name} gave an observation of the shape {list(np.shape(part))}, where "
+                    f"its observation_space says {list(space.shape)}. Make them agree."
+                )
         self.task = " ".join(
             text for keys in self._texts if isinstance(text := self._part(keys), str)
         )
@@ -139,9 +162,10 @@ class Foreign(Simulator):
 
     def _advance(self, action: Any) -> Effect:
         with global_generators(self.episode_seed, self.steps):
-            observation, reward, terminated, truncated, info = self.inner.step(
-                action[()] if action.ndim == 0 else action
-            )
+            returned = self.inner.step(action[()] if action.ndim == 0 else action)
+        observation, reward, terminated, truncated, info = self._as_promised(
+            "step", returned, "observation, reward, terminated, truncated, info"
+        )
         self._see(observation)
         self._return += float(reward)
         flags = [bool(info[key]) for key in ("success", "is_success") if key in info]
@@ -166,17 +190,27 @@ class Foreign(Simulator):
         ]
         return {"state": np.concatenate(parts)} if parts else {}
 
+    def _channels_last(self, camera: str, picture: Any) -> Picture:
+        picture = np.reshape(picture, self._spaces[self._cameras[camera]].shape or ())
+        picture = picture if picture.shape[2] in (1, 3) else np.moveaxis(picture, 0, 2)
+        return np.array(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8, order="C")
+
     def _shape(self, camera: str) -> tuple[int, ...]:
-        return *(self._spaces[self._cameras[camera]].shape or ())[:2], 3
+        return self._channels_last(
+            camera, np.zeros(self._spaces[self._cameras[camera]].shape or ())
+        ).shape
 
     def _picture(self, camera: str, size: int) -> Picture:
-        return np.array(
-            np.broadcast_to(self._part(self._cameras[camera]), self._shape(camera)), np.uint8
-        )
+        return self._channels_last(camera, self._part(self._cameras[camera]))
 
     def _expert(self) -> Any:
-        with global_generators(self.episode_seed, self.steps):
-            return self._policy and self._policy(self._seen)
+        try:
+            with global_generators(self.episode_seed, self.steps):
+                return self._policy and self._policy(self._seen)
+        except Exception:
+            raise RunFailed(
+                f"The expert of {self.name} failed:\n{traceback.format_exc()}"
+            ) from None
 
     def idle_action(self) -> Any:
         """The action nearest to 0. Whether that does nothing is the environment's matter."""

@@ -183,7 +183,7 @@ class Libero(Simulator):
                 f"initial_state is {number!r}, but must be from 0 to {INITIAL_STATES - 1}."
             )
         state = (
-            self._given_state(options, 2 + len(inner.get_sim_state()))
+            self._marked_state(options, 2 + len(inner.get_sim_state()))
             if "state" in options
             else None
         )
@@ -204,11 +204,11 @@ class Libero(Simulator):
             inner.set_init_state(self.initial_states()[self._layout[1]])
         for _ in range(SETTLING_STEPS):
             self._seen, *_ = inner.step(self.idle_action())
-        if state is not None and not np.array_equal(state, self._save()):
+        if state is not None and not np.array_equal(state, self._save()[:-1]):
             self._seen = inner.set_init_state(state[2:])
 
     def _save(self) -> Floats:
-        return np.concatenate([self._layout, self.inner.get_sim_state()])
+        return np.concatenate([self._layout, self.inner.get_sim_state(), [self._mark]])
 
     def _advance(self, action: Any) -> Effect:
         self._own_context()

@@ -94,7 +94,7 @@ class MetaWorld(Simulator):
     def _begin(self, options: Mapping[str, Any]) -> None:
         inner, model, data = self.inner, self.inner.model, self.inner.data
         state = (
-            self._given_state(options, 1 + OBSERVED + mujoco.mj_stateSize(model, _SAVED))
+            self._marked_state(options, 1 + OBSERVED + mujoco.mj_stateSize(model, _SAVED))
             if "state" in options
             else None
         )
@@ -102,19 +102,20 @@ class MetaWorld(Simulator):
         self._layout = self.episode_seed if state is None else int(state[0])
         inner.seed(self._layout)
         self._seen, _ = inner.reset()
-        if state is not None:
-            self._seen, physics = np.split(state[1:], [OBSERVED])
-            mujoco.mj_setState(model, data, physics, _SAVED)
-            with inner.own_layout():
-                mujoco.mj_forward(model, data)
-            # That has replaced the solver's warm start.
-            mujoco.mj_setState(model, data, physics, _SAVED)
-            inner._prev_obs = self._seen[:18].copy()
+        self._seen, physics = np.split(
+            self._save()[1:-1] if state is None else state[1:], [OBSERVED]
+        )
+        mujoco.mj_setState(model, data, physics, _SAVED)
+        with inner.own_layout():
+            mujoco.mj_forward(model, data)
+        # That has placed everything for the cameras, but also replaced the solver's warm start.
+        mujoco.mj_setState(model, data, physics, _SAVED)
+        inner._prev_obs = self._seen[:18].copy()
 
     def _save(self) -> Floats:
         physics = np.empty(mujoco.mj_stateSize(self.inner.model, _SAVED))
         mujoco.mj_getState(self.inner.model, self.inner.data, physics, _SAVED)
-        return np.concatenate([[self._layout], self._seen, physics])
+        return np.concatenate([[self._layout], self._seen, physics, [self._mark]])
 
     def _advance(self, action: Any) -> Effect:
         began = self.inner.data.time

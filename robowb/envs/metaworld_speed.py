@@ -40,6 +40,8 @@ shared_model = functools.lru_cache(8)(SharedModel)
 class Quicker(_Task):  # type: ignore[misc]
     """Goes in front of a task's class."""
 
+    _prev_obs: Floats
+
     def _initialize_simulation(self) -> tuple[Any, Any]:
         self._shared, data = (shared := shared_model(self.fullpath)), mujoco.MjData(shared.model)
         self._places = [places.copy() for places in shared.unused]

@@ -25,13 +25,13 @@ from ..data.generators import borrowed_generators
 from ..data.threads import threads as torch_threads
 from .crew import Crew, Team, Waiting, own_cores
 from .foreign import Foreign
-from .making import simulator
-from .policies import Driver, Policy
+from .making import explaining_keywords, simulator
+from .policies import Driver, Policy, in_eval_mode
 from .scripts import Script, ScriptName
 from .seeds import CURVE_SEEDS, FINAL_SEEDS
 from .simulator import NothingToFilm, Simulator
 from .stage import Trial
-from ..outcomes.names import CONTROLS
+from ..outcomes.names import CONTROLS, EVALUATING
 from ..outcomes.rollouts import JUDGED, Rollouts
 
 # %% ../../nbs/envs/rollouts.ipynb #8761bb8d
@@ -146,6 +146,22 @@ def _policies(policy: Any, name: str) -> dict[str, Policy]:
     return policies
 
 
+def _suspicions(played: Mapping[str, Sequence[Trial]]) -> list[str]:
+    """Signs that the simulator's own code is wrong."""
+    found, every = [], [trial for trials in played.values() for trial in trials]
+    if all(trial.error for trial in every):
+        found.append(f"No episode came to its end. The first:\n{every[0].error}")
+    if any(
+        len({trial.began_with for trial in same} - {None}) > 1
+        for same in zip(*played.values(), strict=True)
+    ):
+        found.append(
+            "One seed gave different starts, so the policies did not play the same episodes. In "
+            "reset, call super().reset(seed=seed), and draw from self.np_random."
+        )
+    return found
+
+
 def _row(trial: Trial) -> dict[str, Any]:
     success = trial.outcome == "success" if trial.outcome in JUDGED else None
     found = {
@@ -158,7 +174,7 @@ def _row(trial: Trial) -> dict[str, Any]:
         "outcome": trial.outcome,
         "success": success,
         "steps": trial.steps,
-        "return": trial.reward,
+        "return": None if trial.error else trial.reward,
         "error": trial.error,
     }
 
@@ -259,6 +275,7 @@ class _Match:
         }
 
 
+@explaining_keywords
 def roll_out(
     env: Any,
     policy: Policy | Mapping[str, Policy] | None = None,
@@ -304,6 +321,18 @@ def roll_out(
             "The third argument is the Evaluation that evaluate() gets, and not "
             f"{evaluation!r:.40}. Name the others: episodes=50."
         )
+    if isinstance(policy, str | Simulator) and callable(env):
+        raise BadInput("The environment comes first, and then the policy: roll_out(env, policy).")
+    if evaluation is None and seeds is None and EVALUATING.get():
+        raise BadInput(
+            "roll_out is called within evaluate() without its `evaluation`, so it would choose "
+            "checkpoints on the final seeds. Write roll_out(env, policy, evaluation)."
+        )
+    if str(device).startswith("cuda") and not torch.cuda.is_available():
+        raise BadInput(
+            f"device is {str(device)!r}, and torch finds no GPU. Leave device out, or see `robowb "
+            "doctor`."
+        )
     env, shared, policies = simulator(env), evaluation or _Alone(), _policies(policy, name)
     kind, trials = _episodes(
         env, episodes, ("final" if shared.final else "curve") if seeds is None else seeds, starts
@@ -338,8 +367,9 @@ def roll_out(
         and (call := ("rolled out", shared.step, shared.final, name, kind)) in shared.memory
     ):
         raise BadInput(
-            f"This evaluation already has rollouts named {name!r}, whose rows these would replace. "
-            "Give each roll_out its own `name`."
+            "This evaluation has called roll_out "
+            f"{f'with the name {name!r}' if name else 'without a name'} before, and those rows "
+            "would be replaced. Give each roll_out its own `name`."
         )
     if evaluation:
         shared.memory[call] = True
@@ -355,6 +385,7 @@ def roll_out(
     with (
         torch_threads(threads),
         borrowed_generators(),
+        in_eval_mode(policies.values()),
         Crew(env, workers, timeout, shared.poll) as crew,
         Progress("playing", len(players) * len(trials), "episode") as progress,
     ):
@@ -391,8 +422,8 @@ def roll_out(
         [trial.actions for trial in played[filmed]],
     )
     if os.environ.get("RANK", "0") == "0":
-        for warning in rollouts._warnings():
+        for warning in [*rollouts._warnings(), *_suspicions(played)]:
             note(f"Warning: {warning}")
     if evaluation:
-        rollouts.save(evaluation.media())
+        rollouts._write(evaluation.media())
     return rollouts

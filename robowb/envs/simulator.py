@@ -10,6 +10,7 @@ import functools
 import inspect
 import json
 import string
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -238,6 +239,20 @@ class Simulator(gymnasium.Env[Observation, Any]):
             0,
         )
         self._begin(options)
+
+    @property
+    def _mark(self) -> int:
+        """Ends the saved states of simulators whose states look alike, to tell whose they are."""
+        return zlib.crc32(f"{self.name} {self.options.get('body')}".encode()) % 2**24
+
+    def _marked_state(self, options: Mapping[str, Any], width: int) -> Floats:
+        """The given state, without its mark."""
+        if (given := np.ravel(options["state"])).size and given[-1] != self._mark:
+            raise BadInput(
+                f"This is no saved state of {self!r}. Make the environment with the task and body "
+                "that the state came from."
+            )
+        return self._given_state(options, width + 1)[:-1]
 
     def _given_state(self, options: Mapping[str, Any], width: int) -> Floats:
         state = np.array(options["state"], np.float64)

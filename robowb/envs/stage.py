@@ -45,6 +45,7 @@ class Trial:
     outcome: str | None = None
     error: str | None = None
     video: bytes | None = None
+    began_with: bytes | None = None
 
 
 def _outcome(effect: Effect) -> str | None:
@@ -60,7 +61,7 @@ def _vectors_of(observation: Observation) -> list[Any]:
 class Stage:
     """Keeps an environment for each running episode, and uses those of ended ones again."""
 
-    def __init__(self, recipe: Callable[[], Simulator], mark: Callable[[int], None]) -> None:
+    def __init__(self, recipe: Callable[[], Simulator], mark: Callable[[int, int], None]) -> None:
         self._recipe, self._mark, self._spare = recipe, mark, list[Simulator]()
         self._running: dict[int, tuple[Trial, Simulator]] = {}
         self._changes: Changes = {}
@@ -70,7 +71,7 @@ class Stage:
         """Carry out `begin`, `step`, `play` or `film`."""
         self._changes = {}
         getattr(self, request)(*arguments)
-        self._mark(NOBODY)
+        self._mark(NOBODY, 0)
         return self._changes
 
     def close(self) -> None:
@@ -82,10 +83,13 @@ class Stage:
         vars(trial).update(values)
         self._changes.setdefault(trial.number, {}).update(values)
 
+    def _enter(self, numbers: Sequence[int]) -> None:
+        self._mark(NOBODY if self._batched else numbers[0], self._running[numbers[0]][0].steps)
+
     @contextlib.contextmanager
     def _blaming(self, numbers: Sequence[int]) -> Iterator[None]:
         """The batched worlds are our own arithmetic, so an exception there is not one episode's."""
-        self._mark(NOBODY if self._batched else numbers[0])
+        self._enter(numbers)
         try:
             yield
         except Exception as error:
@@ -101,18 +105,23 @@ class Stage:
 
     def _open(self, given: Trial, watched: bool) -> None:
         """Start an episode. The stage has a record of its own, which `_change` keeps."""
-        self._mark(BUILDING)
+        self._mark(BUILDING, 0)
         env = self._spare.pop() if self._spare else self._recipe()
         env.build()
         env.watched, self._batched = watched, env.batched
         self._running[given.number] = (trial := Trial(given.number, given.seed), env)
         with self._blaming([trial.number]):
             env.begin(given.seed, given.start)
-            self._change(trial, task=env.task)
+            first = (
+                None
+                if env.batched
+                else b"".join(values.tobytes() for values in env._vectors().values())
+            )
+            self._change(trial, task=env.task, began_with=first)
 
     def _advance(self, numbers: Sequence[int], actions: Sequence[Any]) -> list[Effect]:
         trials, envs = zip(*(self._running[number] for number in numbers), strict=True)
-        self._mark(NOBODY if self._batched else numbers[0])
+        self._enter(numbers)
         effects: list[Effect] = envs[0].step_all(envs, actions)
         for trial, effect in zip(trials, effects, strict=True):
             self._change(
@@ -191,7 +200,7 @@ class Stage:
             with self._blaming(numbers):
                 ended = self._play(numbers, script, pieces)
             # A full disk is not the simulator's fault.
-            self._mark(BUILDING)
+            self._mark(BUILDING, 0)
             for trial, recording in ended if pieces else ():
                 pieces.write(trial, recording)  # type: ignore[union-attr]
 

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from ..base.errors import BadInput
 from .simulator import Floats, Picture
 from .worlds import World, length, unit
 
@@ -71,6 +72,11 @@ class TwoRoom(World):
         self.state = self._given_state(
             {"state": np.append(self.state[:2], options.get("goal", self.state[2:]))}, 4
         )
+        if self.state.min() < 0 or self.state.max() > SIDE:
+            raise BadInput(
+                f"The agent and the goal are at {self.state.tolist()}, but must lie within the "
+                f"picture, from 0 to {SIDE}."
+            )
 
     def advance(self, states: Floats, actions: Floats) -> tuple[Floats, NDArray[np.bool_]]:
         """Move, and stop in front of the wall unless the door is there."""

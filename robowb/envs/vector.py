@@ -74,6 +74,10 @@ class Simulators(VectorEnv[Any, Any, Any]):
         """A picture of each."""
         return tuple(env.render() for env in self.envs)
 
+    def save_state(self) -> Any:
+        """Each one's saved state, as the rows of an array. `envs[n].reset` takes a row."""
+        return np.array([env.save_state() for env in self.envs])
+
     def expert_action(self) -> Any:
         """What the scripted expert would do in each."""
         first = self.envs[0]

@@ -36,7 +36,7 @@ SECONDS_TO_BUILD = 600
 
 
 def _shared(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, 16)).cast("q")
+    return memoryview(mmap.mmap(descriptor, 0)).cast("q")
 
 
 def serve(parent: int, pipe: int, marks: int) -> None:
@@ -49,8 +49,8 @@ def serve(parent: int, pipe: int, marks: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     connection, shared, stage = Connection(pipe), _shared(marks), None
 
-    def mark(number: int) -> None:
-        shared[0], shared[1] = number, shared[1] + 1
+    def mark(number: int, steps: int) -> None:
+        shared[0], shared[1], shared[2] = number, steps, shared[2] + 1
 
     recipe = connection.recv_bytes()
     while True:
@@ -69,8 +69,8 @@ def serve(parent: int, pipe: int, marks: int) -> None:
 class Lost(Exception):
     """A worker has died or hung in the episode `number`, which is negative if it was in none."""
 
-    def __init__(self, number: int, outcome: str, error: str) -> None:
-        self.number, self.outcome, self.error = number, outcome, error
+    def __init__(self, marks: memoryview, outcome: str, error: str) -> None:
+        self.number, self.steps, self.outcome, self.error = marks[0], marks[1], outcome, error
 
 
 class Worker:
@@ -86,7 +86,7 @@ class Worker:
         self.connection, theirs = Pipe()
         self._timeout, self._printed = timeout, tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with theirs, tempfile.TemporaryFile() as marks:
-            marks.truncate(16)
+            marks.truncate(3 * 8)
             self._marks, descriptors = _shared(marks.fileno()), (theirs.fileno(), marks.fileno())
             self._marks[0] = BUILDING
             # Looking for garbage as often as usual makes the imports a tenth slower.
@@ -141,16 +141,16 @@ class Worker:
                     raise answer
                 return answer
         if dead:
-            raise Lost(self._marks[0], "crashed", self._last_words())
+            raise Lost(self._marks, "crashed", self._last_words())
         # Time in which this process was suspended does not count.
-        (number, calls), now = self._marks, time.monotonic()
+        (number, _, calls), now = self._marks, time.monotonic()
         self._still = self._still + min(1.0, now - self._looked_at) if calls == self._calls else 0.0
         self._calls, self._looked_at = calls, now
         if self._still > (
             limit := self._timeout if number >= 0 else max(self._timeout, SECONDS_TO_BUILD)
         ):
             raise Lost(
-                number,
+                self._marks,
                 "hung",
                 f"The simulator did not answer for {limit:g} s. If it is only slow, raise timeout.",
             )

@@ -18,7 +18,8 @@ import pandas as pd
 
 from ..base.display import COLOURS, Plot, Shown, literal, panels, paragraph, table, video
 from ..base.errors import BadInput, check_names
-from ..base.files import Damaged, absolute, to_json, write_atomic
+from ..base.files import Damaged, absolute, check_writable, to_json, write_atomic
+from ..base.progress import note, shown
 from ..base.values import several
 from .names import CONTROLS, rate_text
 from .rates import Interval, Paired, paired, success_interval
@@ -154,7 +155,21 @@ class Rollouts:
                 "A paired test needs the same episodes, and these have the same seeds but other "
                 "tasks. Make both environments with the same options."
             )
-        return _paired(self._of(policy), theirs)
+        found, mine, their_options = (
+            _paired(self._of(policy), theirs),
+            self._rows[0]["options"],
+            theirs[0]["options"],
+        )
+        if unlike := [
+            key
+            for key in sorted({*mine, *their_options} - {"cameras", "size"})
+            if mine.get(key) != their_options.get(key)
+        ]:
+            note(
+                f"Warning: the environments differ in {', '.join(unlike)}, so this compares more "
+                "than the policies."
+            )
+        return found
 
     def _line(self, policy: str) -> dict[str, Any]:
         rows = self._by_policy[policy]
@@ -164,13 +179,13 @@ class Rollouts:
             line["success"] = rate_text(count, judged, low, high)
         if self._scored and self._first and len(self._by_policy) > 1:
             lead = self.compare(policy)
-            shown = policy != self._first and lead.episodes
+            tested = policy != self._first and lead.episodes
             line[f"lead of {self._first}"] = (
                 f"{100 * lead.difference:+.0f} [{100 * lead.low:+.0f}, {100 * lead.high:+.0f}]"
-                if shown
+                if tested
                 else ""
             )
-            line["p"] = f"{lead.p:.2g}" if shown else ""
+            line["p"] = f"{lead.p:.2g}" if tested else ""
         return line | {"return": _mean(rows, "return"), "steps": _mean(rows, "steps")}
 
     def _warnings(self) -> list[str]:
@@ -185,7 +200,8 @@ class Rollouts:
                     f"them, the rate could be {count / len(rows):.1%} to "
                     f"{(count + len(broken)) / len(rows):.1%}. Seed {first['seed']} "
                     f"{first['outcome']} after {several(first['steps'], 'step')}: "
-                    f"{first['error'].strip().splitlines()[-1]}"
+                    f"{first['error'].strip().splitlines()[-1]}\n"
+                    "The rows' column `error` has each in full."
                 )
         return texts
 
@@ -200,7 +216,7 @@ class Rollouts:
         notes = [
             "Brackets hold 95% intervals."
             if self._scored
-            else "The simulator reports no success. Give make_env a success_return to judge by."
+            else "The simulator reports no success: set info['success'], or success_return."
         ]
         notes += [
             "A lead is in points, on the same episodes, and p is McNemar's exact test."
@@ -262,7 +278,19 @@ class Rollouts:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the rows as JSON Lines, with the videos beside them. Returns the rows' file."""
-        path = absolute(folder) / f"{self._name or 'rollouts'}.{self._rows[0]['seeds']}.jsonl"
+        check_writable(path := self._path(absolute(folder)))
+        if path.exists() and to_json(Rollouts.read(path)._rows) != to_json(self._rows):
+            raise BadInput(
+                f"{shown(path)} holds other rollouts, and robowb replaces nothing. Choose another "
+                "folder, or give roll_out a `name`."
+            )
+        return self._write(path.parent)
+
+    def _path(self, folder: Path) -> Path:
+        return folder / f"{self._name or 'rollouts'}.{self._rows[0]['seeds']}.jsonl"
+
+    def _write(self, folder: Path) -> Path:
+        path = self._path(folder)
         rows = [{"format": ROLLOUTS_FORMAT, **row, "video": None} for row in self._rows]
         for row in rows:
             if content := self._videos.get((row["policy"], row["episode"])):
@@ -273,14 +301,20 @@ class Rollouts:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Rollouts":
-        """What `save` wrote."""
-        path = absolute(path)
+        """What `save` wrote: its file, or a folder with only one."""
+        if (path := absolute(path)).is_dir():
+            if len(files := sorted(path.glob("*.*.jsonl"))) != 1:
+                raise BadInput(
+                    f"{shown(path)} has {len(files)} files of rollouts. Name one, such as "
+                    f"{next(iter(files), path / 'rollouts.final.jsonl').name}."
+                )
+            path = files[0]
         try:
             stored = [json.loads(line) for line in path.read_bytes().splitlines()]
             if stored[0]["format"] > ROLLOUTS_FORMAT:
                 raise BadInput(f"A later robowb wrote {path}. Upgrade robowb to open it.")
             rows = [{name: row[name] for name in COLUMNS} for row in stored]
-            files = {
+            films = {
                 (row["policy"], row["episode"]): path.with_name(row["video"])
                 for row in stored
                 if row["video"]
@@ -292,4 +326,4 @@ class Rollouts:
                 f"{path} is no whole file of rollouts: {error}. Name the .jsonl file that roll_out "
                 "wrote."
             ) from None
-        return cls(rows, {key: file.read_bytes() for key, file in files.items() if file.is_file()})
+        return cls(rows, {key: file.read_bytes() for key, file in films.items() if file.is_file()})

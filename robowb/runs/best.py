@@ -33,23 +33,32 @@ class Best:
 
     def __init__(self, run: Path, metric: str, expected: bool) -> None:
         self._metric, self._name, self._expected = metric, metric.removeprefix("-"), expected
-        self._sign = -1 if metric.startswith("-") else 1
+        self._sign, self._warned = -1 if metric.startswith("-") else 1, False
         last = [record for record in best_records(run) if record["metric"] == metric][-1:]
         self.step: int | None = last[0]["step"] if last else None
         self._score: float = self._sign * last[0]["value"] if last else -math.inf
 
     def record(self, step: int, metrics: Mapping[str, float]) -> dict[str, Any] | None:
         """The event to write, if this step is the best so far. Of equals, the later is."""
-        if self._expected and self._name not in metrics:
-            self._expected = False
+        rates = [name.removesuffix("_low") for name in metrics if name.endswith("success_low")]
+        if (self._expected or rates) and self._name not in metrics and not self._warned:
+            self._warned = True
+            advice = (
+                suggestion(self._name, metrics)
+                if self._expected
+                else f"In the method's class, set best_metric = {rates[0]!r}."
+            )
             note(
                 f"Warning: best_metric is {self._metric!r}, which the evaluation does not give. "
-                f"{suggestion(self._name, metrics)}"
+                f"{advice}"
             )
-        if (
-            not math.isfinite(value := metrics.get(self._name, math.nan))
-            or self._sign * value < self._score
-        ):
+        value = metrics.get(self._name, math.nan)
+        if errors := metrics.get(f"{self._name}_errors"):
+            # One success among many crashes must not win, so take the least that the rate could be.
+            value = metrics.get(f"{self._name}_count", math.nan) / (
+                metrics.get(f"{self._name}_episodes", 0) + errors
+            )
+        if not math.isfinite(value) or self._sign * value < self._score:
             return None
         self.step, self._score = step, self._sign * value
         return {"event": "best", "metric": self._metric, "value": value}

@@ -73,10 +73,13 @@ class Tabletop(World):
 
     def _begin(self, options: Mapping[str, Any]) -> None:
         if "state" in options:
-            self.state = self._given_state(options, WIDTH_WITHOUT_JOINTS + self.body.joints)
+            self.state = self._marked_state(options, WIDTH_WITHOUT_JOINTS + self.body.joints)
         else:
             self.state = new_state(self.np_random, self.body, self._kinds)
         self.task = instruction(self.state)
+
+    def _save(self) -> Floats:
+        return np.append(self.state, self._mark)
 
     def advance(self, states: Floats, actions: Floats) -> tuple[Floats, NDArray[np.bool_]]:
         """One control step."""
