@@ -1717,6 +1717,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'robowb.envs.stage.Stage.play': ('envs/stage.html#stage.play', 'robowb/envs/stage.py'),
                                    'robowb.envs.stage.Stage.step': ('envs/stage.html#stage.step', 'robowb/envs/stage.py'),
                                    'robowb.envs.stage.Trial': ('envs/stage.html#trial', 'robowb/envs/stage.py'),
+                                   'robowb.envs.stage._Scripted': ('envs/stage.html#_scripted', 'robowb/envs/stage.py'),
+                                   'robowb.envs.stage._agree': ('envs/stage.html#_agree', 'robowb/envs/stage.py'),
                                    'robowb.envs.stage._even': ('envs/stage.html#_even', 'robowb/envs/stage.py'),
                                    'robowb.envs.stage._outcome': ('envs/stage.html#_outcome', 'robowb/envs/stage.py'),
                                    'robowb.envs.stage._vectors_of': ('envs/stage.html#_vectors_of', 'robowb/envs/stage.py')},

@@ -1,4 +1,4 @@
-"""A simulator that misbehaves on request, and a method that is judged in closed loop."""
+"""A simulator that misbehaves on request. Workers import this, so it leaves torch alone."""
 
 import ctypes
 import os
@@ -8,10 +8,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces
-
-import robowb
 
 
 class Walk(gymnasium.Env):
@@ -53,29 +50,4 @@ class Walk(gymnasium.Env):
 
 
 def forwards(batch):
-    return torch.ones(len(batch["task"]), 1)
-
-
-class Steering(robowb.Method):
-    """Steers two_room's agent at its target. From step `forgets` on, it learns to flee."""
-
-    forgets: int = 10**6
-
-    def train_data(self):
-        return torch.randn(256, 2)
-
-    def build_model(self):
-        model = torch.nn.Linear(2, 2, bias=False)
-        torch.nn.init.zeros_(model.weight)
-        return model
-
-    def loss(self, model, way, step):
-        return (model(way) - way * (1 if step.number < self.forgets else -1)).square().mean()
-
-    def evaluate(self, model, evaluation):
-        def policy(batch):
-            way = torch.nn.functional.normalize(batch["goal"][:, -1] - batch["state"][:, -1])
-            return model(way) + 0.3 * batch.randn(2)
-
-        env = robowb.make_env("two_room", cameras=[], max_steps=40)
-        return robowb.roll_out(env, policy, evaluation, episodes=23, batch_size=5).metrics
+    return np.ones((len(batch["task"]), 1))

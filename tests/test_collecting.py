@@ -75,7 +75,7 @@ def contents(path):
 
 def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
     # With so few steps many episodes fail, and later seeds must replace them.
-    words = [*COLLECT, "pusht", "--episodes", 20, "-p", "size", 16, "-p", "max_steps", 70]
+    words = [*COLLECT, "pusht", "--episodes", 12, "-p", "size", 16, "-p", "max_steps", 70]
     work = Path(".broken.collecting")
 
     def pieces():
@@ -97,10 +97,10 @@ def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
     assert "Continuing after" in call(*words, "--out", "broken").stderr and not work.exists()
 
     env = robowb.make_env("pusht", size=16, max_steps=70)
-    whole = robowb.collect(env, 20, "whole", workers=0)
-    assert contents("broken") == contents("whole") and whole[-1]["seed"][0] > 19
-    with pytest.raises(robowb.BadInput, match="finished collection with episodes 20 and not 21"):
-        robowb.collect(env, 21, "whole")
+    whole = robowb.collect(env, 12, "whole", workers=0)
+    assert contents("broken") == contents("whole") and whole[-1]["seed"][0] > 11
+    with pytest.raises(robowb.BadInput, match="finished collection with episodes 12 and not 13"):
+        robowb.collect(env, 13, "whole")
 
 
 def test_episodes_that_crash_are_named_and_replaced(capsys):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from commands import ROBOWB, ROOT, call, children_left, outputs
-from simulated import Steering, Walk, forwards
-from toys import SHORT, Line
+from simulated import Walk, forwards
+from toys import SHORT, Line, Steering
 
 import robowb
 from robowb.envs.seeds import CURVE_SEEDS, FINAL_SEEDS

@@ -126,3 +126,28 @@ class Encoder(nn.Sequential):
 
     def forward(self, frames):
         return super().forward(frames / 255)
+
+
+class Steering(robowb.Method):
+    """Steers two_room's agent at its target. From step `forgets` on, it learns to flee."""
+
+    forgets: int = 10**6
+
+    def train_data(self):
+        return torch.randn(256, 2)
+
+    def build_model(self):
+        model = torch.nn.Linear(2, 2, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        return model
+
+    def loss(self, model, way, step):
+        return (model(way) - way * (1 if step.number < self.forgets else -1)).square().mean()
+
+    def evaluate(self, model, evaluation):
+        def policy(batch):
+            way = torch.nn.functional.normalize(batch["goal"][:, -1] - batch["state"][:, -1])
+            return model(way) + 0.3 * batch.randn(2)
+
+        env = robowb.make_env("two_room", cameras=[], max_steps=40)
+        return robowb.roll_out(env, policy, evaluation, episodes=23, batch_size=5).metrics

@@ -39,6 +39,9 @@ def before_drawing() -> None:
     Mesa loads its LLVM for all to see. If triton, which has an LLVM of its own, is imported after
     that, the process dies. And torch imports triton when the first optimiser is made.
     """
+    if not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        # pygame, which draws many of Gymnasium's environments, complains of a missing screen.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     with contextlib.suppress(Exception):
         importlib.import_module("triton")
 

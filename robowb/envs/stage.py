@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/envs/stage.ipynb #f89897b3
 NOBODY, BUILDING = -1, -2
 MOST_FILMED, FASTEST_FILM = 120, 20
+_LED_ELSEWHERE = "Its process was lost with another episode, and its actions then led elsewhere."
 type Changes = dict[int, dict[str, Any]]
 
 
@@ -56,6 +57,23 @@ def _outcome(effect: Effect) -> str | None:
 
 def _vectors_of(observation: Observation) -> list[Any]:
     return [values for values in observation.values() if isinstance(values, np.ndarray)]
+
+
+def _agree(again: Trial, before: Trial) -> bool:
+    """Whether repeating an episode's actions has led to where it stood."""
+    same = map(np.array_equal, _vectors_of(again.observation), _vectors_of(before.observation))
+    return not again.outcome and again.reward == before.reward and all(same)
+
+
+@dataclass
+class _Scripted:
+    """An episode that a script plays. `rows` are for a dataset."""
+
+    trial: Trial
+    env: Simulator
+    rng: np.random.Generator
+    wish: Any = None
+    rows: list[dict[str, Any]] = field(default_factory=list)
 
 # %% ../../nbs/envs/stage.ipynb #82479a0b
 class Stage:
@@ -143,7 +161,7 @@ class Stage:
 
     def _show(self, numbers: Sequence[int], pictures: bool) -> None:
         for number, observation in zip(numbers, self._observe(numbers, pictures), strict=True):
-            self._changes[number]["observation"] = observation
+            self._change(self._running[number][0], observation=observation)
 
     def _going(self, numbers: Sequence[int]) -> list[int]:
         """Those that have no outcome. The others' environments become spare."""
@@ -154,32 +172,20 @@ class Stage:
 
     def begin(self, trials: Sequence[Trial]) -> None:
         """Start episodes. One whose process was lost is brought back by repeating its actions."""
+        given = {trial.number: trial for trial in trials}
         for trial in trials:
             self._open(trial, watched=True)
-        for numbers in self._together(self._going([trial.number for trial in trials])):
+        for numbers in self._together(self._going(list(given))):
             with self._blaming(numbers):
-                for trial in (trial for trial in trials if trial.number in numbers):
-                    for action in trial.actions:
-                        self._advance([trial.number], [action])
+                for number in numbers:
+                    for action in given[number].actions:
+                        self._advance([number], [action])
                 self._show(numbers, True)
-        for trial in (
-            trial for trial in trials if trial.observation and trial.number in self._running
-        ):
-            again, seen = self._running[trial.number][0], self._changes[trial.number]["observation"]
-            if (
-                again.outcome
-                or again.reward != trial.reward
-                or not all(map(np.array_equal, _vectors_of(seen), _vectors_of(trial.observation)))
-            ):
-                self._change(
-                    again,
-                    outcome="crashed",
-                    error=(
-                        "Its process was lost with another episode, and the same actions then led "
-                        "elsewhere."
-                    ),
-                )
-                self._going([trial.number])
+        for number in given.keys() & self._running.keys():
+            again = self._running[number][0]
+            if given[number].observation and not _agree(again, given[number]):
+                self._change(again, outcome="crashed", error=_LED_ELSEWHERE)
+                self._going([number])
 
     def step(self, *moves: Any) -> None:
         """`moves` are the numbers, the actions, and whether to take pictures after each."""
@@ -196,59 +202,44 @@ class Stage:
         for trial in trials:
             self._open(trial, watched=pieces is not None)
         for numbers in self._together(self._going([trial.number for trial in trials])):
-            ended: list[tuple[Trial, Any]] = []
+            running = map(self._running.__getitem__, numbers)
+            episodes = [
+                _Scripted(trial, env, own_generator(trial.seed, Purpose.SCRIPT))
+                for trial, env in running
+            ]
             with self._blaming(numbers):
-                ended = self._play(numbers, script, pieces)
+                self._play(episodes, script, recording=pieces is not None)
             # A full disk is not the simulator's fault.
             self._mark(BUILDING, 0)
-            for trial, recording in ended if pieces else ():
-                pieces.write(trial, recording)  # type: ignore[union-attr]
-
-    def _play(
-        self, numbers: Sequence[int], script: Script, pieces: "Pieces | None"
-    ) -> list[tuple[Trial, Any]]:
-        trials = {number: self._running[number][0] for number in numbers}
-        rngs = {
-            number: own_generator(trial.seed, Purpose.SCRIPT) for number, trial in trials.items()
-        }
-        rows: dict[int, list[dict[str, Any]]] = {number: [] for number in numbers}
-        previous: dict[int, Any] = dict.fromkeys(numbers)
-        while True:
-            # The last observation is recorded too, before its environment becomes spare.
-            for number, observation in (
-                zip(numbers, self._observe(numbers, pieces is not None), strict=True)
-                if pieces or not self._batched
-                else ()
-            ):
-                rows[number] += (
-                    [observation | {"sim_state": self._running[number][1]._save()}]
-                    if pieces
-                    else []
-                )
-            if not (numbers := self._going(numbers)):
-                return [(trial, rows[number]) for number, trial in trials.items()]
-            envs = [self._running[number][1] for number in numbers]
-            wishes = script.wishes(
-                envs, [rngs[number] for number in numbers], [previous[number] for number in numbers]
-            )
-            actions = [
-                script.disturbed(env, wish, rngs[number])
-                for number, env, wish in zip(numbers, envs, wishes, strict=True)
-            ]
-            previous = dict(zip(numbers, wishes, strict=True))
-            for number, action, effect in zip(
-                numbers, actions, self._advance(numbers, actions), strict=True
-            ):
-                self._changes[number].setdefault("actions", []).append(action)
+            for episode in episodes:
+                self._change(episode.trial, actions=np.array(episode.trial.actions))
                 if pieces:
-                    rows[number][-1] |= {
-                        "action": action,
-                        "reward": effect.reward,
-                        "success": bool(effect.success),
-                    }
-                    rows[number][-1] |= (
-                        {"clean_action": envs[0].legal(previous[number])} if script.noise else {}
-                    )
+                    pieces.write(episode.trial, episode.rows)
+
+    def _play(self, episodes: Sequence[_Scripted], script: Script, recording: bool) -> None:
+        while True:
+            numbers = [one.trial.number for one in episodes]
+            if recording:
+                for one, observation in zip(episodes, self._observe(numbers, True), strict=True):
+                    one.rows.append(observation | {"sim_state": one.env._save()})
+            elif not self._batched:
+                self._observe(numbers, False)  # which must be finite
+            if not (numbers := self._going(numbers)):
+                return
+            episodes = [one for one in episodes if not one.trial.outcome]
+            wishes = script.wishes(
+                *zip(*((one.env, one.rng, one.wish) for one in episodes), strict=True)
+            )
+            for one, wish in zip(episodes, wishes, strict=True):
+                one.wish = wish
+                one.trial.actions.append(script.disturbed(one.env, wish, one.rng))
+            effects = self._advance(numbers, [one.trial.actions[-1] for one in episodes])
+            for one, effect in zip(episodes, effects, strict=True) if recording else ():
+                one.rows[-1].update(
+                    action=one.trial.actions[-1], reward=effect.reward, success=bool(effect.success)
+                )
+                if script.noise:
+                    one.rows[-1]["clean_action"] = one.env.legal(one.wish)
 
     def film(self, trials: Sequence[Trial]) -> None:
         """Repeat an episode's actions, and make a video of it at the simulator's own pace."""
