@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 import torch
-from commands import ROBOWB
+from commands import ROBOWB, ROOT, call
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("draws") and call(ROOT / "scripts/system_packages.sh").stderr:
+        pytest.skip("needs the packages that scripts/system_packages.sh names")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,9 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from commands import ROBOWB, ROOT, call
 
 
+@pytest.mark.draws
 def test_this_machine_is_sound():
     checks = {check["name"]: check for check in json.loads(call(ROBOWB, "doctor", "--json").stdout)}
     for name in ("devices", "rendering", "codecs", "kernel", "runs", "cache"):
@@ -49,7 +51,6 @@ def test_each_broken_part_gets_its_command(tmp_path, monkeypatch):
 
 
 def test_setup_names_the_system_packages_that_are_missing(tmp_path, monkeypatch):
-    assert not call(ROOT / "scripts/system_packages.sh").stderr
     (tmp_path / "ldconfig").write_text(f"#!{shutil.which('sh')}\necho libOpenGL.so.0\n")
     (tmp_path / "ldconfig").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)

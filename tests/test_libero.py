@@ -15,6 +15,7 @@ STOVE = "libero/libero_90/20"
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("libero"), reason="needs the libero extra"),
     pytest.mark.skipif(not os.path.isdir(ASSETS), reason="needs ROBOWB_LIBERO_ASSETS"),
+    pytest.mark.draws,
     pytest.mark.xdist_group("libero"),
 ]
 

@@ -17,7 +17,9 @@ SIMULATORS = [
     ("tabletop", {}),
     ("tabletop", {"body": "arm3"}),
     ("pusht", {}),
-    ("metaworld/pick-place", {"cameras": "corner", "size": 32}),
+    pytest.param(
+        "metaworld/pick-place", {"cameras": "corner", "size": 32}, marks=pytest.mark.draws
+    ),
 ]
 
 
@@ -133,6 +135,7 @@ def test_all_of_meta_worlds_tasks_are_its_own_also_when_two_share_a_model():
             assert outcome == [reward, info["success"]], task
 
 
+@pytest.mark.draws
 def test_meta_worlds_first_picture_is_that_of_its_state():
     env = robowb.make_env("metaworld/drawer-close", cameras="topview")
     first, _ = env.reset(seed=0)
@@ -140,6 +143,7 @@ def test_meta_worlds_first_picture_is_that_of_its_state():
     assert data_equivalence(env.reset(options={"state": env.save_state()})[0], first, exact=True)
 
 
+@pytest.mark.draws
 def test_closing_one_meta_world_leaves_anothers_pictures():
     first, second = (robowb.make_env(f"metaworld/{t}", cameras="corner") for t in ("reach", "push"))
     before = first.reset(seed=0)[0]["images"]["corner"]
@@ -149,6 +153,7 @@ def test_closing_one_meta_world_leaves_anothers_pictures():
     assert np.array_equal(first.reset(seed=0)[0]["images"]["corner"], before) and before.std() > 10
 
 
+@pytest.mark.draws
 def test_training_can_begin_after_drawing():
     code = "import robowb; robowb.make_env('metaworld/reach', cameras='corner').reset(seed=0); "
     code += "import torch; torch.optim.AdamW([torch.zeros(1)]); print('alive')"
