@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..base.files import sync, to_json
 from ..data.readers.flat import FLAT_FORMAT
+from ..data.writers.flat import write_episodes
 from .stage import Trial
 
 # %% ../../nbs/envs/pieces.ipynb #b9186411
@@ -116,11 +117,7 @@ class Pieces:
                 file[key] = np.concatenate(columns[key])
             if cameras and "pixels" not in cameras:
                 file["pixels"] = file[cameras[0]]
-            file["ep_len"], file["ep_offset"] = lengths.astype(np.int32), starts
-            file["episode_idx"], file["step_idx"] = (
-                np.repeat(np.arange(len(lengths)), lengths),
-                np.arange(total) - np.repeat(starts, lengths),
-            )
+            write_episodes(file, range(len(lengths)), lengths)
             file.attrs["robowb"] = to_json(
                 {"format": FLAT_FORMAT, "tasks": list(tasks), "cameras": cameras, **about}
             )
