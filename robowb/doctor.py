@@ -25,7 +25,7 @@ from .base.files import check_writable, to_json
 from .base.processes import cores
 from .base.progress import print_columns, shown
 from .base.settings import settings
-from .base.values import several
+from .base.values import last_line, several
 from .envs.rendering import INSTALL_EGL
 
 # %% ../nbs/doctor.ipynb #aa2a4681
@@ -56,9 +56,7 @@ def _tried(code: str) -> tuple[bool, str]:
     except subprocess.TimeoutExpired:
         return False, f"no answer in {SECONDS} s"
     said = done.stderr.split("Exception ignored")[0] if done.returncode else done.stdout
-    return not done.returncode, "".join(
-        said.strip().splitlines()[-1:]
-    ) or f"it ended with code {done.returncode}"
+    return not done.returncode, last_line(said) or f"it ended with code {done.returncode}"
 
 
 def _reinstall(package: str) -> str:

@@ -22,7 +22,7 @@ from ..base.files import read_json, to_json, write_json
 from ..base.locks import locked
 from ..base.progress import Progress, note, shown
 from ..base.settings import settings
-from ..base.values import several
+from ..base.values import last_line, several
 from ..data import budget
 from ..data.opening import open_dataset
 from ..data.readers.flat import open_hdf5
@@ -187,7 +187,7 @@ class Collection:
             note(
                 f"Warning: the simulator crashed or hung in {several(len(broken), 'episode')}, "
                 f"which later seeds replace. Seed {broken[0]['seed']}: "
-                f"{broken[0]['error'].strip().splitlines()[-1]}"
+                f"{last_line(broken[0]['error'])}"
             )
         kept = {
             attempt["seed"]: attempt["steps"]

@@ -48,7 +48,7 @@ def _renderer(path: str, size: int) -> Any:
     before_drawing()
     with explain_opengl():
         renderer = mujoco.Renderer(model, size, size)
-    # Shadows and reflections take four fifths of the time on a CPU.
+    # Shadows and reflections take most of the time on a CPU.
     for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
         renderer.scene.flags[effect] = 0
     atexit.register(renderer.close)

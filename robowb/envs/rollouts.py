@@ -20,7 +20,7 @@ import torch
 from ..base.errors import BadInput, check_names
 from ..base.files import digest
 from ..base.progress import Progress, note
-from ..base.values import at_least, convert
+from ..base.values import at_least, convert, last_line
 from ..data.generators import borrowed_generators
 from ..data.threads import threads as torch_threads
 from .crew import Crew, Team, Waiting, own_cores
@@ -253,9 +253,7 @@ class _Match:
         for trial, again in zip(trials, copies, strict=True):
             if (again.outcome, again.steps) != (trial.outcome, trial.steps):
                 cause, again.video = (
-                    again.error.strip().splitlines()[-1]
-                    if again.error
-                    else "The same actions led elsewhere.",
+                    last_line(again.error) if again.error else "The same actions led elsewhere.",
                     None,
                 )
                 note(f"Warning: there is no video of seed {trial.seed}. {cause}")

@@ -89,7 +89,7 @@ class Worker:
             marks.truncate(3 * 8)
             self._marks, descriptors = _shared(marks.fileno()), (theirs.fileno(), marks.fileno())
             self._marks[0] = BUILDING
-            # Looking for garbage as often as usual makes the imports a tenth slower.
+            # Looking for garbage as often as usual only slows the imports down.
             code = (
                 "import gc, sys; gc.set_threshold(100_000); sys.path[:] = "
                 f"{list(map(str, sys.path))!r}; from {__name__} import serve; serve({os.getpid()}, "

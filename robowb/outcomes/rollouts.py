@@ -20,7 +20,7 @@ from ..base.display import COLOURS, Plot, Shown, literal, panels, paragraph, tab
 from ..base.errors import BadInput, check_names
 from ..base.files import Damaged, absolute, check_writable, to_json, write_atomic
 from ..base.progress import note, shown
-from ..base.values import several
+from ..base.values import last_line, several
 from .names import CONTROLS, rate_text
 from .rates import Interval, Paired, paired, success_interval
 
@@ -146,11 +146,13 @@ class Rollouts:
 
     def compare(self, other: "str | Rollouts", policy: str | None = None) -> Paired:
         """The first policy, or `policy`, against another here or the first of other rollouts."""
-        theirs = other._of(None) if isinstance(other, Rollouts) else self._of(other)
+        if not isinstance(other, Rollouts):
+            return _paired(self._of(policy), self._of(other))
+        theirs = other._of(None)
         tasks = {row["seed"]: row["task"] for row in theirs if row["task"]}
         if any(
             row["task"] not in ("", tasks.get(row["seed"], row["task"])) for row in self._of(policy)
-        ) and isinstance(other, Rollouts):
+        ):
             raise BadInput(
                 "A paired test needs the same episodes, and these have the same seeds but other "
                 "tasks. Make both environments with the same options."
@@ -200,7 +202,7 @@ class Rollouts:
                     f"them, the rate could be {count / len(rows):.1%} to "
                     f"{(count + len(broken)) / len(rows):.1%}. Seed {first['seed']} "
                     f"{first['outcome']} after {several(first['steps'], 'step')}: "
-                    f"{first['error'].strip().splitlines()[-1]}\n"
+                    f"{last_line(first['error'])}\n"
                     "The rows' column `error` has each in full."
                 )
         return texts

@@ -27,6 +27,7 @@ from robowb.runs.checkpoints import (
     find_checkpoint,
     point_at,
     step_name,
+    step_number,
 )
 from .folder import RunFolder, write_status
 from .launches import as_it_was, changes_text
@@ -107,11 +108,7 @@ def _branch(
         yield parent
         return
     path = absolute(out)
-    step = (
-        find_checkpoint(parent.path, step)[0]
-        if isinstance(step, str) and not step.isdecimal()
-        else step and int(step)
-    )
+    step = step_number(parent.path, step)
     if there := stored_run(path):
         origin = there.manifest.get("branched_from", {})
         is_branch = origin.get("id") == parent.manifest["id"] and step in (None, origin["step"])

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'FROZEN_FILE', 'FROZEN', 'step_name', 'checkpoint_folder', 'saved_steps', 'last_saved_step',
-           'fragments', 'point_at', 'pointed_at', 'new_checkpoint', 'keep_newest', 'checksums', 'damage',
+           'fragments', 'point_at', 'pointed_at', 'new_checkpoint', 'keep_newest', 'checksums', 'damage', 'step_number',
            'find_checkpoint']
 
 # %% ../../nbs/runs/checkpoints.ipynb #cb6d2e73
@@ -147,23 +147,21 @@ def _best_step(run: Path, saved: list[int]) -> int:
     return int(kept[-1])
 
 
+def step_number(run: Path, step: int | str | None) -> int | None:
+    """The number of a step that may have been typed, or named "best"."""
+    if step is None:
+        return None
+    if step == "best":
+        return _best_step(run, saved_steps(run))
+    try:
+        return int(str(step))
+    except ValueError:
+        raise BadInput(f"step is {step!r}, but must be a whole number or 'best'.") from None
+
+
 def find_checkpoint(run: Path, step: int | str | None = None) -> tuple[int, Path]:
     """The step and folder of a whole checkpoint: "best", or by default the newest that is whole."""
     steps = saved_steps(run)
-    try:
-        step = (
-            _best_step(run, steps)
-            if steps and step == "best"
-            else None
-            if step in (None, "best")
-            else int(str(step))
-        )
-    except ValueError as error:
-        raise (
-            error
-            if isinstance(error, BadInput)
-            else BadInput(f"step is {step!r}, but must be a whole number or 'best'.")
-        ) from None
     if not steps:
         if pointed_at(run):
             raise BadInput(
@@ -171,7 +169,7 @@ def find_checkpoint(run: Path, step: int | str | None = None) -> tuple[int, Path
                 f"{_START_AGAIN}"
             )
         raise BadInput(f"{shown(run)} has no checkpoint yet. Train it first.")
-    if step is not None and step not in steps:
+    if (step := step_number(run, step)) is not None and step not in steps:
         listed = ", ".join(map(str, steps))
         raise BadInput(f"{shown(run)} has no checkpoint at step {step}. Choose from: {listed}.")
     faults: list[str] = []
