@@ -200,6 +200,12 @@ class Episodes:
         subset._positions, subset._known = positions, {}
         return subset
 
+    def _without_state(self) -> Self:
+        """The same episodes for a model that has no use for a state, whatever they have as one."""
+        bare = self._subset(self._positions)
+        bare._vectors = self._vectors | {"state": Vector(self._index, [], "state")}
+        return bare
+
     @overload
     def __getitem__(self, position: int) -> Episode: ...
     @overload

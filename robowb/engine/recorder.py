@@ -66,9 +66,12 @@ class Recorder:
         append_rows(self.path / "metrics.jsonl", step, rows)
         with (self.path / "logs/rank_0.log").open("a", encoding="utf-8") as log:
             for kind, values in rows:
+                named = values.items() if kind == "event" else sorted(values.items())
                 words = (
-                    f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}"
-                    for k, v in values.items()
+                    f"{k} {v:{'.3e' if k == 'lr' else '.4g'}}"
+                    if isinstance(v, float)
+                    else f"{k} {v}"
+                    for k, v in named
                 )
                 log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
 

@@ -9,7 +9,7 @@ __all__ = ['ROLLOUTS_FORMAT', 'JUDGED', 'ERRORS', 'COLUMNS', 'Rollouts']
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +135,10 @@ class Rollouts:
                 for key, value in own.items()
             }
         return found
+
+    def _among(self, episodes: Collection[int]) -> "Rollouts":
+        """The rows of some episodes, of which there must be one."""
+        return Rollouts([row for row in self._rows if row["episode"] in episodes])
 
     def _of(self, policy: str | None) -> list[Row]:
         check_names(

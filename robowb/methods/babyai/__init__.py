@@ -6,17 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/methods/babyai/public.ipynb #c075f27d
-import importlib
-from typing import Any
+from ...base.lazy import lazy_names
 
 _HOMES = {"BabyAI": "method", "Demonstrations": "demonstrations", "collect": "collecting"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"robowb.methods.babyai has no attribute {name!r}")
-    return getattr(importlib.import_module(f"robowb.methods.babyai.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted(_HOMES)
+__getattr__, __dir__ = lazy_names("robowb.methods.babyai", _HOMES)
