@@ -1,6 +1,6 @@
 # Each target installs what it needs into .venv first.
 BIN := .venv/bin
-EXTRAS ?= lerobot metaworld pusht
+EXTRAS ?= lerobot metaworld pusht transformers
 M ?= babyai
 KILLS ?= 40
 SEED ?= 0
@@ -24,7 +24,7 @@ test: lint ## every check that CI runs
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: ## only the static checks, and that robowb/ is a fresh export
-	@scripts/setup.sh dev lerobot metaworld pusht
+	@scripts/setup.sh dev lerobot metaworld peers pusht transformers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
@@ -32,7 +32,7 @@ lint: ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/mypy
 
 export: ## format the notebooks, and generate robowb/ from them
-	@scripts/setup.sh dev lerobot metaworld pusht
+	@scripts/setup.sh dev lerobot metaworld peers pusht transformers
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 
@@ -47,4 +47,5 @@ chaos: setup ## kill a run KILLS times at random moments, and check that it ends
 	@$(BIN)/python scripts/chaos.py --kills $(KILLS) --seed $(SEED)
 
 bench: setup ## run benchmarks/B.py beside its peer; the last line is JSON
+	@scripts/setup.sh peers
 	@$(BIN)/python benchmarks/$(B).py

@@ -61,7 +61,11 @@ class Tokens(nn.Module):
 def peer_model(method: WorldModel, model: LeWM) -> Any:
     """The peer's own classes, with our weights."""
     ours: Any = model.predictor
-    width, embedding, hidden = method.predictor_width, method.embedding_width, method.projector_width
+    width, embedding, hidden = (
+        method.predictor_width,
+        method.embedding_width,
+        method.projector_width,
+    )
     predictor = module.Predictor(
         num_frames=method.history,
         depth=method.predictor_layers,
@@ -114,7 +118,8 @@ def ours(model: LeWM, starts: Tensor, goals: Tensor) -> Tensor:
         piece.normal_(generator=generator)
     draws = iter(noise.unbind(1))
     plans = model.plan(starts, goals, noise=lambda *_: next(draws), progress=lambda *_: None)
-    return model.blocks(plans)
+    blocks: Tensor = model.blocks(plans)
+    return blocks
 
 
 def peer(model: LeWM, theirs: Any, starts: Tensor, goals: Tensor, at_once: int = 1) -> Tensor:

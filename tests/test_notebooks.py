@@ -15,6 +15,7 @@ from robowb.batch.notebooks import open_notebook, shipped
 from robowb.engine.method import declared_fields
 from robowb.engine.options import OPTION_TYPES
 from robowb.methods.babyai import BabyAI
+from robowb.methods.world_model import WorldModel
 
 EVERY = [path for kind in ("train", "reports", "templates") for path in shipped(kind).values()]
 
@@ -38,7 +39,8 @@ def test_training_notebooks_run_at_smoke_size(name):
     assert "<progress" in bar and "finished" in bar and "data:image/png" in curves
 
 
-@pytest.mark.parametrize("name", shipped("reports"))
+# A report that needs other runs than the demo's is run in its method's tests.
+@pytest.mark.parametrize("name", sorted(shipped("reports").keys() - {"world_model"}))
 def test_report_notebooks_run_on_the_runs_folder(name, demo_runs, monkeypatch):
     monkeypatch.setenv("ROBOWB_RUNS_DIR", str(demo_runs))
     call(PAPERMILL, shipped("reports")[name], "out.ipynb")
@@ -60,11 +62,15 @@ def test_papermill_reads_the_parameters_that_robowb_does(path):
     assert all(parameter.help for parameter in declared.values())
 
 
-def test_babyais_notebook_offers_every_field_and_option_with_its_default():
-    declared = open_notebook("babyai").parameters
-    assert set(declared) == {*declared_fields(BabyAI), *OPTION_TYPES}
-    method, _ = robowb.configure(BabyAI, {name: p.default for name, p in declared.items()})
-    assert method.config == BabyAI().config
+@pytest.mark.parametrize("name, cls", [("babyai", BabyAI), ("world_model", WorldModel)])
+def test_a_notebook_offers_every_field_and_option_with_its_default(name, cls):
+    declared = open_notebook(name).parameters
+    assert set(declared) == {*declared_fields(cls), *OPTION_TYPES}
+    for preset in cls.presets:
+        defaults = {name: p.default for name, p in declared.items()} | {"preset": preset}
+        method, options = robowb.configure(cls, defaults)
+        assert method.config == cls(preset=preset).config
+        assert all(options.get(k, v) == v for k, v in cls.presets[preset].items())
 
 
 def test_the_notebook_from_new_runs_as_it_is_and_learns():

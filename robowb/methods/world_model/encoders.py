@@ -61,5 +61,7 @@ class Projector(nn.Sequential):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        rows: Tensor = super().forward(input.flatten(0, -2))
+        rows = input.flatten(0, -2)
+        for layer in self:
+            rows = layer(rows)
         return rows.view(*input.shape[:-1], -1)

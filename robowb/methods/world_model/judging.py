@@ -134,7 +134,7 @@ def rates(rollouts: Rollouts, distances: Sequence[float], near: float) -> dict[s
     }
     whole = {name: value for name, value in rollouts.metrics.items() if "success" in name}
     nothing = {name: 0 if isinstance(value, int) else math.nan for name, value in whole.items()}
-    found = {}
+    found: dict[str, float] = {}
     for rate, (least, most) in ranges.items():
         among = {number for number, distance in enumerate(distances) if least <= distance < most}
         own = rollouts._among(among).metrics if among else nothing

@@ -47,7 +47,7 @@ from .model import LeWM
 from .pairs import Pairs, episodes_for_pairs
 from .predictor import Predictor
 from .regulariser import sigreg
-from .tables import PROBES_FORMAT, collapse_text
+from .tables import PLANNING, PROBES_FORMAT, collapse_text
 
 # %% ../../../nbs/methods/world_model/method.ipynb #b90791b9
 _EVERY_PRESET = {"seed": 3072, "schedule": "cosine", "clip": 1.0}
@@ -102,20 +102,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "precision": "bf16",
     },
 }
-_PLANNING = (
-    "env",
-    "state_column",
-    "pairs",
-    "pair_seed",
-    "goal_offset",
-    "budget",
-    "horizon",
-    "execute",
-    "candidates",
-    "iterations",
-    "elites",
-    "videos",
-)
 # A deviation below the first is a collapse, and it is over above the second.
 COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
 
@@ -125,7 +111,7 @@ class WorldModel(Method):
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The data's content is in the contract, and planning never changes the weights.
-    outside_contract = ("preset", "data", "episodes", "epochs", *_PLANNING)
+    outside_contract = ("preset", "data", "episodes", "epochs", *PLANNING)
 
     preset: str = "cpu"
     data: str | None = None
@@ -261,6 +247,15 @@ class WorldModel(Method):
             transformers_vit()
         self.dataset = self._open()
         self.training, self.held_out = self.dataset.split(self.validation)
+        rows, longest = (
+            (self.history + 1) * self.frameskip,
+            min(part.lengths.max() for part in (self.training, self.held_out)),
+        )
+        if longest < rows:
+            raise BadInput(
+                f"A window takes {rows} rows, and the training or the held-out episodes of "
+                f"{shown(self.dataset.path)} have at most {longest}. Lower frameskip or history."
+            )
         self._find_pairs()
         has_state = self.training._has("state")
         self._state = {"state": Normalizer(self.training.statistics("state"))} if has_state else {}

@@ -31,6 +31,12 @@ _PIXELS_AT_ONCE = 64 * 224**2
 
 
 def _tensor(values: Any) -> Tensor:
+    if (
+        isinstance(values, list | tuple)
+        and values
+        and all(isinstance(one, Tensor) for one in values)
+    ):
+        return torch.stack(values)
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
@@ -78,7 +84,7 @@ class LeWM(nn.Module):
 
     def blocks(self, actions: Tensor) -> Tensor:
         """From `(..., K * frameskip, A)` actions to `(..., K, frameskip * A)`, in time order."""
-        return actions.unflatten(-2, (-1, self.frameskip)).flatten(-2)
+        return torch.unflatten(actions, -2, (-1, self.frameskip)).flatten(-2)
 
     def forward(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The embeddings of `(B, T)` frames, and predictions of all but the first."""

@@ -129,8 +129,9 @@ class Predictor(nn.Module):
 def scrambled[Module: nn.Module](module: Module) -> Module:
     """The module in eval mode, with noise on its weights and on its batch norms' statistics."""
     for weight in module.parameters():
-        weight += torch.randn_like(weight) * (
-            0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2
+        weight.add_(
+            torch.randn_like(weight),
+            alpha=0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2,
         )
     for norm in module.modules():
         if (

@@ -29,7 +29,7 @@ def spread(embeddings: Tensor) -> Tensor:
 def spectrum(embeddings: Tensor) -> Tensor:
     """The variance along each principal axis, the largest first."""
     rows = embeddings.flatten(0, -2).double()
-    return torch.linalg.svdvals(rows - rows.mean(0)).square() / (len(rows) - 1)
+    return torch.square(torch.linalg.svdvals(rows - rows.mean(0))) / (len(rows) - 1)
 
 
 def effective_rank(variances: Tensor) -> float:
