@@ -11,7 +11,7 @@ B ?= loader
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
 
-setup: ## only install; add extras with EXTRAS="lab transformers"
+setup: ## only install; add extras with EXTRAS="lab libero"
 	@scripts/setup.sh $(EXTRAS)
 	@scripts/system_packages.sh
 

@@ -1,9 +1,9 @@
 """Planning: `model.plan` beside stable-worldmodel's `CEMSolver` on its `LeWM`.
 
 Both get the same weights, the same pictures of two_room and the same noise, and both pay for
-encoding the pictures and drawing the noise. Candidates that nearly tie can change places by rounding,
-so the plans are first compared in float64, and then timed in float32. Each side is timed on one
-thread and on all cores, and its better median counts.
+encoding the pictures and drawing the noise. Candidates that nearly tie can change places by
+rounding, so the plans are first compared in float64, and then timed in float32. Each side is timed
+on one thread and on all cores, and its better median counts.
 
 The peer's cost takes one pair at a time. `peer_batched` is not its own usage: there the goals are
 encoded beforehand, which lets it take several, with other noise.

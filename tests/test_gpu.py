@@ -10,6 +10,7 @@ from toys import Encoder, Everything, Line
 import robowb
 from robowb.data.example import example
 from robowb.methods.babyai import BabyAI
+from robowb.methods.world_model import WorldModel
 
 pytestmark = pytest.mark.gpu
 
@@ -141,3 +142,20 @@ def test_windows_train_on_a_gpu(launcher):
         encoder = Encoder().requires_grad_(False)
         run = robowb.fit(Steps(), steps=100, lr=0.05, device="cuda", launcher=launcher)
     assert run.rows("train")[-1]["loss"] < 0.01
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"encoder": "vit", "patch": 8, "encoder_heads": 2, "encoder_layers": 1}],
+    ids=["conv", "vit"],
+)
+def test_the_world_model_trains_in_bf16_and_plans_on_a_gpu_as_on_the_cpu(config):
+    method = WorldModel(preset="smoke", **config)
+    run = robowb.fit(method, device="cuda", precision="bf16", nproc=1)
+    assert run.result["metrics"]["success_episodes"] == 8
+
+    frames = torch.randint(0, 256, (2, 3, 32, 32, 3), dtype=torch.uint8)
+    on_cpu = run.load().double().plan(*frames)
+    on_gpu = run.load().double().cuda().plan(*frames)
+    assert on_gpu.is_cuda
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu)

@@ -254,9 +254,7 @@ def test_the_planner_starts_from_the_datasets_picture_and_from_what_is_left_of_i
     model, calls, plan = scrambled(method.build_model()), [], type(method.build_model()).plan
 
     def recording(start, goal, **how):
-        calls.append(
-            (np.stack(list(start)), how["warm_start"], plan(model, start, goal, **how))
-        )
+        calls.append((np.stack(list(start)), how["warm_start"], plan(model, start, goal, **how)))
         return calls[-1][-1]
 
     model.plan = recording
