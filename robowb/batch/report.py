@@ -22,7 +22,7 @@ from .execution import Execution
 from .notebooks import open_notebook, shipped
 from ..runs.folder import RunFolder, runs_to_report
 
-# %% ../../nbs/batch/report.ipynb #98509061
+# %% ../../nbs/batch/report.ipynb #711a7b5f
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -38,7 +38,7 @@ h1, h2 {{ line-height: 1.2; margin: 1.6em 0 0.5em }}
 section + section {{ border-top: 2px solid #ccd; margin-top: 3em }}
 img {{ max-width: 100%; height: auto }}
 table {{ border-collapse: collapse; font-size: 14px; margin: 1em 0 }}
-th, td {{ padding: 0.25em 0.8em; border-bottom: 1px solid #dde; text-align: left }}
+th, td {{ padding: 0.25em 0.6em; border-bottom: 1px solid #dde; text-align: left }}
 code, pre {{ font-size: 14px }}
 figcaption {{ font-size: 14px; color: #555 }}
 .output_area {{ overflow-x: auto }}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['new_model', 'new_optimizer', 'Diverged', 'Learner', 'result_metrics']
 
-# %% ../../nbs/engine/learner.ipynb #74f1ef27
+# %% ../../nbs/engine/learner.ipynb #b1765d62
 import contextlib
 import functools
 import math
@@ -29,6 +29,7 @@ from .diagnosis import name_the_cause
 from .memory import check_gpu
 from .method import Method
 from .options import Options
+from .order import stream_indices
 from .passes import Outcome, Pass
 from .prepared import Prepared
 from .ranks import Ranks
@@ -80,7 +81,7 @@ def _numbers(returned: Mapping[str, Any], hook: str) -> dict[str, float]:
             raise BadInput(f"{hook}() gave {value!r:.60} for {name!r}. Give one number.") from None
     return numbers
 
-# %% ../../nbs/engine/learner.ipynb #0528d645
+# %% ../../nbs/engine/learner.ipynb #c2412117
 class Diverged(Exception):
     """A loss or gradient was not finite. The weights have not been touched by it."""
 
@@ -171,7 +172,10 @@ class Learner:
         data, size = self.data.validation, self.options.batch_size
         if data is None:
             return {}
-        batches = self._batches(data, lambda n: range(data.size)[n * size :][:size], "validation")
+        # A term over the whole batch depends on which samples meet, and neighbours are alike.
+        mixed = type(self.method).global_loss is not Method.global_loss
+        order = stream_indices(0, 0, data.size, data.size) if mixed else range(data.size)
+        batches = self._batches(data, lambda n: order[n * size :][:size], "validation")
         numbers, tallies = range(math.ceil(data.size / size)), []
         loaded = batches.load(numbers, self.options.workers)
         with looking_at(self.model), contextlib.closing(loaded):

@@ -26,7 +26,7 @@ from ...outcomes.rollouts import Rollouts
 from ...runs.checkpoints import step_name
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/world_model/tables.ipynb #89ffa14d
+# %% ../../../nbs/methods/world_model/tables.ipynb #0a318d62
 PROBES_FORMAT = 1
 # Fields that decide how plans are made and judged, and never the weights.
 PLANNING = (
@@ -71,7 +71,7 @@ def collapse_text(deviation: float, sigreg_weight: float) -> str:
 
 
 def by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
-    """The runs in groups that differ only in their seeds, in planning as in training."""
+    """The runs in groups that differ only in their seeds, the largest group first."""
     configs = {run.path: run.manifest["method"]["config"] for run in runs}
     varied = [
         name
@@ -87,7 +87,7 @@ def by_setting(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
                 if (value := configs[run.path].get(name)) is not None
             ]
             groups[", ".join([label, *own])].append(run)
-    return dict(groups)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
 
 def latest_probes(run: RunFolder) -> tuple[Path, dict[str, Any]] | None:
@@ -109,12 +109,12 @@ def played_pairs(run: RunFolder) -> tuple[Rollouts, dict[str, Any], Path] | None
         return None
     return Rollouts.read(found[0] / "rollouts.final.jsonl"), found[1], found[0]
 
-# %% ../../../nbs/methods/world_model/tables.ipynb #78aa6006
-def _rate(results: Sequence[Mapping[str, Any]], name: str, learned: bool) -> str:
+# %% ../../../nbs/methods/world_model/tables.ipynb #b91ddefe
+def _rate(results: Sequence[Mapping[str, Any]], name: str) -> str:
     first = results[0]
     if not (pairs := first[f"{name}_episodes"]):
         return "no pair"
-    if len(results) == 1 or not learned:
+    if len({(own[name], own[f"{name}_episodes"]) for own in results}) == 1:
         return rate_text(first[f"{name}_count"], pairs, *success_interval(first[name], pairs)[1:])
     mean, low, high = mean_interval(
         [math.nan if own[name] is None else own[name] for own in results]
@@ -139,10 +139,7 @@ def success_table(groups: Groups) -> Shown:
             if f"{(prefix := '' if policy == 'planner' else f'{policy}_')}success" in results[0]:
                 rows.append(
                     {"policy": words}
-                    | {
-                        title: _rate(results, prefix + rate, policy in ("planner", "untrained"))
-                        for rate, title in RATES.items()
-                    }
+                    | {title: _rate(results, prefix + rate) for rate, title in RATES.items()}
                 )
         errors = sum(
             value
@@ -193,7 +190,8 @@ def embedding_table(groups: Groups) -> Shown:
                     row for row in run.rows("event") if row["event"] in ("collapsed", "recovered")
                 ]
             ) and marks[-1]["event"] == "collapsed":
-                deviation = [marks[-1], *run.rows("train")][-1]["embedding_std"]
+                last = run.result["metrics"] if run.result else marks[-1]
+                deviation = last.get("embedding_std") or marks[-1]["embedding_std"]
                 text = collapse_text(deviation, run.manifest["method"]["config"]["sigreg_weight"])
                 warnings.append(paragraph(f"Warning: in {run.path.name}, {text}"))
     return sum(warnings, table(rows))
