@@ -147,6 +147,8 @@ def test_without_sigreg_it_collapses_and_says_so(capsys):
     run = fit({"steps": 80, "lr": 1e-2, "shards": 1}, sigreg_weight=0, **SMALL)
     assert capsys.readouterr().err.count("Warning: the embedding has collapsed") == 1
     assert run.result["metrics"]["collapsed"] == 1 and len(events(run, "collapsed")) == 1
+    low = next(row["step"] for row in run.rows("train") if row["embedding_std"] < 0.1)
+    assert low < events(run, "collapsed")[0]["step"] == 21, "a new encoder gets time to spread"
     assert "sigreg_weight is 0" in tables.embedding_table(tables.by_setting([run])).text
 
 
@@ -190,7 +192,7 @@ def test_a_file_from_stable_worldmodels_writer_trains_unchanged_and_loads_withou
     assert "no simulator is known" in tables.success_table(groups).text
     for figure in (plots.plot_success_by_step, plots.plot_success_by_distance):
         assert "No plans" in figure(groups).text
-    assert "none" in behaviour.plot_landscape(groups).text and plots.plot_horizon(groups).png()
+    assert "only for" in behaviour.plot_landscape(groups).text and plots.plot_horizon(groups).png()
 
     assert run.evaluate(env="two_room")["metrics"]["recorded_success"] == 1
     assert "Warning" not in capsys.readouterr().err and Path("theirs.h5").read_bytes() == content
@@ -210,9 +212,10 @@ def test_a_real_recording_trains():
     assert run.load().plan(*robowb.open_dataset(path)[0].frames(steps=[0, 25])).shape == (25, 44)
 
 
-def test_pusht_is_planned_in_from_its_own_and_from_the_published_states():
+def test_pusht_is_planned_in_from_its_own_and_from_the_published_states(capsys):
     run = fit(env="pusht", episodes=4, validation=0.5, pairs=4, budget=25)
     assert run.result["metrics"]["recorded_success"] == 1
+    assert "Warning" not in capsys.readouterr().err
 
     (record,) = run.manifest["datasets"]
     source = robowb.open_dataset(record["path"])
@@ -282,15 +285,26 @@ def test_an_error_in_planning_leaves_the_model_as_it_was():
     assert after == before and torch.is_grad_enabled()
 
 
+def altered(rooms, mirror=1, action=1, state=1):
+    with h5py.File("altered.h5", "w") as file:
+        file["ep_len"], file["action"] = rooms.lengths, action * rooms.values("action")
+        file["pixels"] = np.concatenate([episode.frames()[:, :, ::mirror] for episode in rooms])
+        file["proprio"] = state * rooms.values("state")
+    return "altered.h5"
+
+
 def test_what_cannot_work_is_refused_before_training(rooms, capsys):
     blind = robowb.collect(robowb.make_env("two_room", cameras=[]), 4)
     table = robowb.collect(robowb.make_env("tabletop", body="arm3", size=16), 6, policy="random")
+    other_units = altered(rooms, state=100)
     for config, options, advice in [
         ({"data": blind.path}, {}, "has no camera"),
         ({"data": rooms.path, "camera": "pixel"}, {}, "Did you mean 'pixels'"),
         ({"data": rooms.path, "env": "pusht"}, {}, "5 or 7 or 11 numbers"),
         ({"data": rooms.path, "state_column": "propio"}, {}, "Did you mean 'proprio'"),
         ({"data": table.path, "env": "two_room"}, {}, "leave env out"),
+        ({"data": other_units, "env": "two_room"}, {}, "check env and state_column"),
+        ({"data": rooms}, {}, "episodes.path"),
         ({"goal_offset": 200}, {}, "Lower goal_offset"),
         ({"frameskip": 30}, {}, "Lower frameskip"),
         ({}, {"batch_size": 15}, "Choose shards from 1, 3, 5, 15"),
@@ -300,10 +314,14 @@ def test_what_cannot_work_is_refused_before_training(rooms, capsys):
     assert not Path("papermill_runs").exists()
 
 
-def test_data_that_the_simulator_would_not_draw_is_warned_of(capsys):
-    with example([30, 30, 30]) as path:
-        WorldModel(preset="smoke", data=path, env="two_room").prepare()
-    assert "unlike the dataset" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("mirror", "sign", "warning"), [(-1, 1, "unlike the dataset"), (1, -1, "own actions miss")]
+)
+def test_data_that_the_simulator_disagrees_with_is_warned_of(rooms, capsys, mirror, sign, warning):
+    data = altered(rooms, mirror=mirror, action=sign)
+    WorldModel(preset="smoke", data=data, env="two_room", validation=0.5).prepare()
+    said = capsys.readouterr().err
+    assert warning in said and said.count("Warning") == 1
 
 
 def test_epochs_become_steps_with_a_checkpoint_for_each_and_a_warm_up():

@@ -23,7 +23,7 @@ from ...envs.simulator import Floats
 from ...envs.two_room import SIDE, TwoRoom
 from .tables import played_pairs
 
-# %% ../../../nbs/methods/world_model/behaviour.ipynb #f8a7f331
+# %% ../../../nbs/methods/world_model/behaviour.ipynb #78162b34
 _GOALS = np.array([[55.0, 160], [112, 49], [175, 90]])
 _VIDEO_SIDE = 224
 
@@ -62,7 +62,7 @@ def plot_landscape(groups: Groups) -> Plot | Shown:
     }
     if not (chosen := {label: runs[0] for label, runs in in_rooms.items() if runs}):
         return paragraph(
-            "The cost is drawn for finished runs in two_room, and there is none with a checkpoint."
+            "The cost is drawn only for a finished run in two_room that has a checkpoint."
         )
     figure, axes = panels(len(chosen) * len(_GOALS), len(_GOALS), size=(3.1, 2.9))
     for (label, run), row in zip(chosen.items(), itertools.batched(axes, len(_GOALS)), strict=True):

@@ -17,7 +17,7 @@ from ...base.errors import BadInput
 from ...base.progress import Progress
 from ...base.values import at_least, convert
 
-# %% ../../../nbs/methods/world_model/cem.ipynb #8dc6556f
+# %% ../../../nbs/methods/world_model/cem.ipynb #e29575fa
 type Noise = Callable[..., Tensor]
 type Report = Callable[[int, int, float], None]
 
@@ -85,7 +85,8 @@ class CEM:
                     draw(self.candidates, *mean.shape[1:]).to(mean),
                 )
                 plans[:, 0] = mean
-                if (costs := cost(plans)).shape != plans.shape[:2]:
+                costs = torch.as_tensor(cost(plans), device=mean.device)
+                if costs.shape != plans.shape[:2]:
                     raise BadInput(
                         f"cost gave the shape {list(costs.shape)}. Give one number for each plan: "
                         f"{list(plans.shape[:2])}."

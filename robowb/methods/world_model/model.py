@@ -24,7 +24,7 @@ from .encoders import Projector
 from .imagination import Imagination
 from .predictor import Predictor
 
-# %% ../../../nbs/methods/world_model/model.ipynb #b7394033
+# %% ../../../nbs/methods/world_model/model.ipynb #8cc254ef
 # ImageNet's, for values from 0 to 1.
 PIXEL_MEAN, PIXEL_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PIXELS_AT_ONCE = 64 * 224**2
@@ -34,10 +34,16 @@ def _tensor(values: Any) -> Tensor:
     if (
         isinstance(values, list | tuple)
         and values
-        and all(isinstance(one, Tensor) for one in values)
+        and all(isinstance(one, Tensor) and one.shape == values[0].shape for one in values)
     ):
         return torch.stack(values)
-    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    try:
+        return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError):
+        raise BadInput(
+            f"The model takes arrays of numbers, or lists of arrays of one shape, and this "
+            f"{type(values).__name__} is neither. An observation's pictures are in its 'images'."
+        ) from None
 
 
 class LeWM(nn.Module):
@@ -102,7 +108,13 @@ class LeWM(nn.Module):
             self.normalizers,
             "The model has no statistics of",
         )
-        scores: Tensor = self.normalizers[column](_tensor(values).to(self.pixel_mean))
+        given, width = _tensor(values).to(self.pixel_mean), len(self.normalizers[column].center)
+        if given.shape[-1:] != (width,):
+            raise BadInput(
+                f"The model's {column} has {width} numbers, and the values have the shape "
+                f"{list(given.shape)}. Give one row of {width} for each step."
+            )
+        scores: Tensor = self.normalizers[column](given)
         return scores
 
     def encode(self, frames: Any) -> Tensor:
@@ -192,7 +204,10 @@ class LeWM(nn.Module):
             noise, progress: as for `CEM.solve`.
             cem: other `candidates`, `iterations`, `elites` or `deviation`.
         """
-        check_names(cem, [field.name for field in dataclasses.fields(CEM)], "plan has no argument")
+        settings = [field.name for field in dataclasses.fields(CEM)]
+        check_names(
+            cem, ["horizon", "warm_start", "noise", "progress", *settings], "plan has no argument"
+        )
         solver, horizon = (
             dataclasses.replace(self.cem, **cem),
             convert("horizon", self.horizon if horizon is None else horizon, int),

@@ -16,7 +16,7 @@ from ...base.values import convert
 from ...envs.policies import Batch
 from .model import LeWM
 
-# %% ../../../nbs/methods/world_model/planner.ipynb #dab2ed12
+# %% ../../../nbs/methods/world_model/planner.ipynb #7c7a2cb2
 class Planner:
     """Episode `n` of a `roll_out` heads for `goals[n]`, as the simulator's first camera sees it.
 
@@ -36,6 +36,10 @@ class Planner:
         execute: int | None = None,
         **options: Any,
     ) -> None:
+        if not isinstance(model, LeWM):
+            raise BadInput(
+                f"Planner needs a world model, and got a {type(model).__name__}. Give `run.load()`."
+            )
         horizon = convert("horizon", options.get("horizon") or model.horizon, int)
         execute = convert("execute", horizon if execute is None else execute, int)
         if not 1 <= execute <= horizon:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ...base.errors import BadInput
 
-# %% ../../../nbs/methods/world_model/regulariser.ipynb #3e131b64
+# %% ../../../nbs/methods/world_model/regulariser.ipynb #3bbc66fa
 def sigreg(embeddings: Tensor, directions: int | Tensor = 1024, knots: int = 17) -> Tensor:
     """The statistic of `(B, ..., D)` embeddings: over `B`, and averaged over the axes between.
 
     `directions` is a `(D, n)` tensor, or how many to draw from torch's global generator.
     """
+    embeddings = torch.as_tensor(embeddings)
     if embeddings.ndim < 2 or knots < 2:
         raise BadInput(
             "sigreg needs embeddings of the shape (B, ..., D) and 2 knots or more, and has "
