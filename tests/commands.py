@@ -20,7 +20,12 @@ ROBOWB, PAPERMILL = (str(Path(sys.executable).with_name(n)) for n in ("robowb", 
 
 def call(*words, code=0):
     """Run a command, and require its exit code."""
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=600)
+    for _ in range(2):
+        done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=600)
+        # Plain papermill picks its kernel's ports before it binds them, and a parallel test may
+        # take one. No cell has run by then.
+        if words[0] != PAPERMILL or "ZMQError: Address already in use" not in done.stderr:
+            break
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
