@@ -24,7 +24,7 @@ test: lint ## every check that CI runs
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: ## only the static checks, and that robowb/ is a fresh export
-	@scripts/setup.sh dev lerobot metaworld peers pusht transformers
+	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
@@ -32,7 +32,7 @@ lint: ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/mypy
 
 export: ## format the notebooks, and generate robowb/ from them
-	@scripts/setup.sh dev lerobot metaworld peers pusht transformers
+	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 

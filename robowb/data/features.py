@@ -94,7 +94,7 @@ def encoding_on(encoder: nn.Module, devices: list[str]) -> Iterator[Encode]:
             )
         yield on_a_device
 
-# %% ../../nbs/data/features.ipynb #e1f9ebfc
+# %% ../../nbs/data/features.ipynb #c5088b49
 class Features(Frames):
     """What an encoder makes of each of a camera's frames. `weights` is its `encoder_digest`."""
 
@@ -106,8 +106,9 @@ class Features(Frames):
         encoder: nn.Module,
         weights: str,
         devices: list[str],
+        every: int = 1,
     ) -> None:
-        super().__init__(episodes, camera, size)
+        super().__init__(episodes, camera, size, every)
         self.encoder, self.weights, self.devices = encoder, weights, devices
         trial = np.random.default_rng(0).integers(0, 256, (2, 3, *self.size), np.uint8)
         trial[1] = np.sort(trial[1], axis=-1) // 2

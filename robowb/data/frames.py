@@ -21,15 +21,19 @@ from .index import Ints
 from .pictures import Size
 from .store import Store, Stored
 
-# %% ../../nbs/data/frames.ipynb #a2a85c61
+# %% ../../nbs/data/frames.ipynb #827f2c40
 # Part of the recipe. Raise it when decoding or resizing gives other pixels.
 PIXELS_REVISION = 1
 
 
 class Frames:
-    """A camera's frames as `(3, height, width)` bytes, by episode position and step."""
+    """A camera's frames as `(3, height, width)` bytes, by episode position and step.
 
-    def __init__(self, episodes: Episodes, camera: str, size: Size | None) -> None:
+    With `every`, there are only those at its multiples.
+    """
+
+    def __init__(self, episodes: Episodes, camera: str, size: Size | None, every: int = 1) -> None:
+        self.every = every
         self.source, self.positions, self.camera = (
             episodes._source,
             episodes._positions,
@@ -51,7 +55,8 @@ class Frames:
 
     def decoded(self, position: int, most: int) -> Iterator[NDArray[np.uint8]]:
         """All of an episode's frames, in pieces of at `most` so many."""
-        pictures = self.source.pictures(self.camera, position, size=self.size)
+        steps = np.arange(0, self.source.index.lengths[position], self.every)
+        pictures = self.source.pictures(self.camera, position, steps, self.size)
         for piece in itertools.batched(pictures, most):
             yield np.stack(
                 [picture.transpose(2, 0, 1) for picture in piece],
@@ -68,6 +73,9 @@ class Frames:
             "pixels": PIXELS_REVISION,
         }
         what = f"{self.camera} at {self.size[0]}x{self.size[1]}{what}"
+        if self.every > 1:
+            more, what = more | {"every": self.every}, f"{what}, one in {self.every}"
+            lengths = -(-lengths // self.every)
         return Store(
             kind, recipe | more, what, self.source.path, lengths, self.shape, self.dtype, produce
         )
@@ -103,6 +111,6 @@ class Frames:
     def take(self, positions: Ints, steps: Ints) -> NDArray[Any]:
         """The frames at some steps of some episodes. The two arrays broadcast."""
         if self.stored:
-            return self.stored.take(positions, steps)
+            return self.stored.take(positions, steps // self.every)
         unique, inverse = np.unique(positions << 32 | steps, return_inverse=True)
         return np.asarray(self.live(unique >> 32, unique & (2**32 - 1))[inverse])

@@ -14,7 +14,7 @@ from .episodes import Episodes
 from .index import Ints
 from .order import stream
 
-# %% ../../nbs/data/sampled.ipynb #f55af1f4
+# %% ../../nbs/data/sampled.ipynb #74813eb5
 def _one(value: Any) -> Any:
     return (
         {name: _one(part) for name, part in value.items()} if isinstance(value, dict) else value[0]
@@ -41,6 +41,14 @@ class Sampled:
     def _ids(self) -> Any:
         """The episodes, as `split.json` lists them."""
         raise NotImplementedError
+
+    def _about(self, batch_size: int) -> dict[str, int]:
+        """What a run's manifest says of them."""
+        return {
+            "episodes": sum(map(len, self._episodes())),
+            "samples": len(self),
+            "steps_per_epoch": -(-len(self) // batch_size),
+        }
 
     def indices(self, seed: int, step: int, batch_size: int) -> Ints:
         """The samples of a step's batch. Each epoch has every sample once, newly shuffled."""

@@ -64,7 +64,7 @@ def place(options: Options, *, gpus: int, cores: int, batch: bool) -> Options:
         launcher=launcher,
     )
 
-# %% ../../nbs/engine/devices.ipynb #19250ef5
+# %% ../../nbs/engine/devices.ipynb #a27ec8fd
 @contextlib.contextmanager
 def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
     """Set torch up for this rank, and yield the rank's device."""
@@ -87,6 +87,10 @@ def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
             return
         device = torch.device("cuda", options.devices[rank])
         undo.enter_context(torch.cuda.device(device))
+        if options.precision == "bf16":
+            # What stays in float32 may then use TF32, which is still finer than bf16.
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
         undo.enter_context(capped(device, options.gpu_memory_fraction))
         torch.cuda.reset_peak_memory_stats(device)
         yield device

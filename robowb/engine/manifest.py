@@ -18,7 +18,7 @@ from ..runs.folder import RUN_FORMAT
 from ..runs.launches import archive, change_history
 from ..runs.provenance import git_state, hardware, save_diff, versions
 
-# %% ../../nbs/engine/manifest.ipynb #568509b4
+# %% ../../nbs/engine/manifest.ipynb #64318c75
 def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
     """Write the files that describe a run, and last the manifest, which vouches for them."""
     path, earlier, step = plan.path, plan.earlier, plan.start or 0
@@ -53,6 +53,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "options": options,
         "contract": plan.contract,
         "datasets": plan.prepared.datasets(),
+        "samples": plan.prepared.about(plan.options.batch_size),
         "facts": plan.prepared.method.facts,
         "method": origin.entry,
         "model": earlier.get("model", {}) | plan.model,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['declared_fields', 'Method', 'accepted_names', 'is_shipped', 'method_name', 'misspelt_hooks', 'check_method']
 
-# %% ../../nbs/engine/method.ipynb #64e1a6d9
+# %% ../../nbs/engine/method.ipynb #49778b86
 import difflib
 import inspect
 import re
@@ -17,7 +17,9 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput, check_names
 from ..base.values import convert
+from ..data.episodes import Episodes
 from .contexts import Evaluation, Step
+from .options import Options
 from .order import stream_indices
 from .terms import Losses
 from ..runs.folder import RunFolder
@@ -35,7 +37,7 @@ def declared_fields(cls: type) -> dict[str, Any]:
         fields |= {name: hints.get(name, object) for name in written if not name.startswith("_")}
     return {name: kind for name, kind in fields.items() if ClassVar not in (kind, get_origin(kind))}
 
-# %% ../../nbs/engine/method.ipynb #4a7a5603
+# %% ../../nbs/engine/method.ipynb #c7a05b6d
 class Method:
     """A research method. Annotated class attributes are its configuration."""
 
@@ -75,6 +77,10 @@ class Method:
             check_names([preset], self.presets, f"{type(self).__name__} has no preset")
             config = {k: v for k, v in self.presets[preset].items() if k in fields} | config
         for name, value in config.items():
+            if isinstance(value, Episodes) and fields[name] in (str, str | None):
+                raise BadInput(
+                    f"{name} must be a dataset's path, which a run can store: `episodes.path`."
+                )
             setattr(self, name, convert(name, value, fields[name]))
 
     @property
@@ -137,6 +143,9 @@ class Method:
         own = {name: value for name, value in self.config.items() if name in usual}
         fields = declared_fields(type(self))
         return {name: value for name, value in preset.items() if name not in fields} | own
+
+    def _check_options(self, options: Options) -> None:
+        """For shipped methods: refuse what the preset and the user chose, before `prepare`."""
 
     def build_model(self) -> nn.Module:
         """The untrained model, on the CPU."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['options_for_machine', 'check_early', 'Plan', 'make_plan', 'check_room']
 
-# %% ../../nbs/engine/planning.ipynb #5542ee02
+# %% ../../nbs/engine/planning.ipynb #0e715bad
 import contextlib
 import dataclasses
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from ..base.processes import cores
 from ..base.progress import note
 from ..base.settings import settings
 from .devices import place
-from .inspection import build, frozen_digest, mend_frozen
+from .inspection import build, frozen_digest, mend_frozen, trained_digest
 from .learner import new_optimizer
 from .memory import training_bytes
 from .method import Method, check_method, misspelt_hooks
@@ -40,7 +40,7 @@ from ..runs.lock import wait_until_free
 from ..runs.placing import Experiment, automatic_folder, continues, stored_run
 from ..runs.provenance import git_state
 
-# %% ../../nbs/engine/planning.ipynb #d0e7d7c0
+# %% ../../nbs/engine/planning.ipynb #a87a0dd0
 def options_for_machine(chosen: Mapping[str, Any]) -> Options:
     """Checked options, with everything that was left open decided for this machine."""
     gpus, batch = torch.cuda.device_count(), current_job() is not None
@@ -69,9 +69,9 @@ def check_early(method: Method, given: Mapping[str, Any]) -> None:
     # The method's own defaults may need its data. The preset's are known, and catch most slips.
     plenty = 2**62
     preset = {"batch_size": plenty, **Method.defaults(method, given), "steps": plenty}
-    options_for_machine(_inherited(run, given) | preset | dict(given))
+    method._check_options(options_for_machine(_inherited(run, given) | preset | dict(given)))
 
-# %% ../../nbs/engine/planning.ipynb #bcc7cc40
+# %% ../../nbs/engine/planning.ipynb #1210c49a
 @dataclass
 class Plan:
     """A launch that has passed every check."""
@@ -136,8 +136,10 @@ def _look_at_model(plan: Plan, model: nn.Module) -> None:
             plan.start, folder = find_checkpoint(plan.path)
         if plan.changes:
             load_state(folder, model, new_optimizer(plan.prepared.method, model, options.lr))
-    elif options.init_from:
+        return
+    if options.init_from:
         plan.model["init_from"] = take_weights(model, Path(options.init_from))
+    plan.model["initial_weights"] = trained_digest(model)
 
 
 def _place_run(

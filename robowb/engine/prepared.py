@@ -23,7 +23,7 @@ from .method import Method
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/engine/prepared.ipynb #dc2ea157
+# %% ../../nbs/engine/prepared.ipynb #72f77fb2
 class Prepared:
     """A copy of a method that has found its data. The user's own instance is left as it was."""
 
@@ -54,6 +54,10 @@ class Prepared:
             if own is not None
             else {name: data._ids() for name, data in self._sampled().items()} or None
         )
+
+    def about(self, batch_size: int) -> dict[str, dict[str, int]]:
+        """How much there is to train and to validate on, if it comes from episodes."""
+        return {name: data._about(batch_size) for name, data in self._sampled().items()}
 
     def datasets(self) -> list[dict[str, Any]]:
         """The datasets that the hooks have opened or returned, and what was skipped in them."""

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['BabyAI']
 
-# %% ../../../nbs/methods/babyai/method.ipynb #5d9361fa
-import contextlib
+# %% ../../../nbs/methods/babyai/method.ipynb #b03f86e8
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput
-from ...base.settings import find_data
+from ...base.settings import find_data, lasting_path
 from ...base.values import at_least
 from ...engine.contexts import Evaluation, Step
 from ...engine.method import Method
@@ -72,7 +71,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 _COLLECTING = ("level", "episodes", "validation_episodes", "rollouts")
 _CURVE_ROLLOUTS, _PROBE_ROWS = 64, 512
 
-# %% ../../../nbs/methods/babyai/method.ipynb #d5d33abc
+# %% ../../../nbs/methods/babyai/method.ipynb #6cc48fb1
 class BabyAI(Method):
     """Behaviour cloning on a BabyAI level, under one of four learning rules."""
 
@@ -114,9 +113,7 @@ class BabyAI(Method):
         at_least(0, **{name: getattr(self, name) for name in sizes})
         if self.data and (self.episodes or self.validation_episodes):
             raise BadInput("episodes says how much to collect, and data names a file. Give one.")
-        # The path is kept absolute. A missing file is for `prepare` to refuse: `load` needs none.
-        with contextlib.suppress(BadInput):
-            self.data = str(find_data(self.data)) if self.data else None
+        self.data = lasting_path(self.data)
         self.level = level_id(self.level) if self.level else None
 
     # Data

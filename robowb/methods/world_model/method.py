@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['COLLAPSED_BELOW', 'RECOVERED_ABOVE', 'STEPS_TO_SPREAD', 'WorldModel']
 
-# %% ../../../nbs/methods/world_model/method.ipynb #3bf76db6
-import contextlib
+# %% ../../../nbs/methods/world_model/method.ipynb #1d2b4c02
 import copy
 import math
 from collections.abc import Mapping
@@ -16,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...analysis.probes import write_probes
 from ...base.errors import BadInput
-from ...base.files import write_json
 from ...base.progress import note, shown
-from ...base.settings import find_data
+from ...base.settings import lasting_path
 from ...base.values import at_least, divisors
 from ...data.episodes import Episodes
 from ...data.generators import borrowed_generators
@@ -48,7 +47,7 @@ from .model import LeWM
 from .pairs import Pairs, episodes_for_pairs
 from .predictor import Predictor
 from .regulariser import sigreg
-from .tables import PLANNING, PROBES_FORMAT, collapse_text
+from .tables import PLANNING, collapse_text
 
 # %% ../../../nbs/methods/world_model/method.ipynb #391c556c
 _EVERY_PRESET = {"seed": 3072, "schedule": "cosine", "clip": 1.0}
@@ -108,7 +107,7 @@ COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
 # A new ViT gives all frames nearly one embedding. It has the usual warm-up and so many steps more.
 STEPS_TO_SPREAD = 20
 
-# %% ../../../nbs/methods/world_model/method.ipynb #97c96719
+# %% ../../../nbs/methods/world_model/method.ipynb #70c05017
 class WorldModel(Method):
     """LeWorldModel on one camera of a dataset, judged by planning where there is a simulator."""
 
@@ -160,13 +159,9 @@ class WorldModel(Method):
 
     def __init__(self, **config: Any) -> None:
         given = {name: value for name, value in config.items() if value is not None}
-        if isinstance(given.get("data"), Episodes):
-            raise BadInput("data must be a dataset's path, which a run can store: `episodes.path`.")
         super().__init__(**({"episodes": None} if given.get("data") else {}) | given)
         self._check()
-        # The path is kept absolute. A missing one is for `prepare` to refuse: `load` needs none.
-        with contextlib.suppress(BadInput):
-            self.data = str(find_data(self.data)) if self.data else None
+        self.data = lasting_path(self.data)
 
     def _check(self) -> None:
         may_be_zero = (
@@ -466,8 +461,5 @@ class WorldModel(Method):
                     for p in pairs.all
                 ],
             }
-        write_json(
-            evaluation.media() / f"probes.{'final' if evaluation.final else 'curve'}.json",
-            {"format": PROBES_FORMAT, **found},
-        )
+        write_probes(evaluation.media(), evaluation.final, found)
         return metrics

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PIXEL_MEAN', 'PIXEL_DEVIATION', 'LeWM']
 
-# %% ../../../nbs/methods/world_model/model.ipynb #e4291407
+# %% ../../../nbs/methods/world_model/model.ipynb #10059f78
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from ...base.errors import BadInput, check_names
 from ...base.values import at_least, convert
 from ...data.normalizer import Normalizer
-from ...data.pictures import resized
+from ...data.pictures import given_pictures
 from ...engine.buffers import looking_at
 from .cem import CEM, Noise, Report
 from .encoders import Projector
 from .imagination import Imagination
 from .predictor import Predictor
 
-# %% ../../../nbs/methods/world_model/model.ipynb #8cc254ef
+# %% ../../../nbs/methods/world_model/model.ipynb #43453c4d
 # ImageNet's, for values from 0 to 1.
 PIXEL_MEAN, PIXEL_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PIXELS_AT_ONCE = 64 * 224**2
@@ -122,30 +122,11 @@ class LeWM(nn.Module):
 
         Pictures of another size are resized as those of the training data were.
         """
-        given = _tensor(frames)
-        if (
-            given.dtype != torch.uint8
-            or given.ndim < 3
-            or 3 not in (given.shape[-1], given.shape[-3])
-            or not given.numel()
-        ):
-            raise BadInput(
-                "Pictures must be uint8 from 0 to 255, of the shape (..., height, width, 3) or "
-                f"(..., 3, height, width), and these are {str(given.dtype).removeprefix('torch.')} "
-                f"{list(given.shape)}."
-            )
-        pictures = given.movedim(-3, -1) if given.shape[-1] != 3 else given
-        rows = pictures.reshape(-1, *pictures.shape[-3:])
-        if rows.shape[1:3] != (size := (self.size, self.size)):
-            rows = torch.from_numpy(
-                np.stack([resized(picture, size) for picture in rows.cpu().numpy()])
-            )
+        pictures = torch.from_numpy(given_pictures(_tensor(frames), (self.size, self.size)))
+        parts = pictures.flatten(0, -4) if pictures.ndim > 3 else pictures[None]
         with looking_at(self):
-            parts = [
-                self.embed(part.movedim(-1, 1))
-                for part in rows.split(max(1, _PIXELS_AT_ONCE // self.size**2))
-            ]
-        return torch.cat(parts).view(*given.shape[:-3], -1)
+            rows = list(map(self.embed, parts.split(max(1, _PIXELS_AT_ONCE // self.size**2))))
+        return torch.cat(rows).view(*pictures.shape[:-3], -1)
 
     def _embeddings(self, given: Any) -> Tensor:
         """Embeddings as they are, and pictures encoded."""

@@ -5,10 +5,8 @@
 # %% auto #0
 __all__ = ['plot_window', 'plot_losses', 'plot_embedding', 'plot_horizon', 'plot_success_by_step', 'plot_success_by_distance']
 
-# %% ../../../nbs/methods/world_model/plots.ipynb #53afda50
+# %% ../../../nbs/methods/world_model/plots.ipynb #1b795f9f
 import itertools
-import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,52 +14,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ...analysis.compare import Groups, plot_groups
-from ...analysis.curves import finish_axis, series
-from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph
-from .tables import POLICIES, latest_probes, played_pairs
+from ...analysis.curves import draw_runs, finish_axis, from_one, panel_for_each, series
+from ...analysis.probes import probes_of
+from ...base.display import COLOURS, GREY, Plot, Shown, legend, panels, paragraph
+from .tables import POLICIES, played_pairs
 from ...outcomes.rates import success_interval
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/world_model/plots.ipynb #ef4124bb
-_GREY = "#555555"
+# %% ../../../nbs/methods/world_model/plots.ipynb #5dff7299
 _STYLES: dict[str, dict[str, Any]] = {
     "planner": {"color": COLOURS[0]},
     "untrained": {"color": COLOURS[1]},
-    "nothing": {"color": _GREY, "linestyle": ":"},
-    "random": {"color": _GREY, "linestyle": "-."},
-    "expert": {"color": _GREY, "linestyle": "--"},
+    "nothing": {"color": GREY, "linestyle": ":"},
+    "random": {"color": GREY, "linestyle": "-."},
+    "expert": {"color": GREY, "linestyle": "--"},
     "recorded": {"color": COLOURS[2], "linestyle": (0, (1, 3))},
 }
 _NO_PLANS = "No plans have been judged."
 
-
-def _lines(axis: Axes, runs: Sequence[pd.Series], **style: Any) -> Any:
-    """Draw the runs and their mean, where all have a value. Returns the mean's line."""
-    for values in runs if len(runs) > 1 else ():
-        axis.plot(values, **style)[0].set(alpha=0.3, linewidth=0.8, marker="")
-    return axis.plot(pd.concat(runs, axis=1, join="inner").mean(axis=1, skipna=False), **style)[0]
-
-
-def _from_one(values: Sequence[float | None]) -> pd.Series:
-    return pd.Series(values, range(1, len(values) + 1), dtype=float)
-
-
-def _probes(groups: Groups) -> dict[str, list[dict[str, Any]]]:
-    found = {
-        label: [own[1] for own in map(latest_probes, runs) if own] for label, runs in groups.items()
-    }
-    return {label: own for label, own in found.items() if own}
-
-
-def _panel_for_each(labels: Sequence[str]) -> tuple[Plot, list[Axes]]:
-    figure, axes = panels(
-        len(labels), size=(6.0 if len(labels) == 1 else 9.9 / min(3, len(labels)), 2.9)
-    )
-    for label, axis in zip(labels, axes, strict=True):
-        axis.set_title(literal(textwrap.fill(label, 40)), fontsize=10)
-    return figure, axes
-
-# %% ../../../nbs/methods/world_model/plots.ipynb #1d6fe87e
+# %% ../../../nbs/methods/world_model/plots.ipynb #c89a0fe5
 def plot_window(window: dict[str, Any], frameskip: int) -> Plot:
     """The frames of one training window, and below them its normalised actions."""
     (frames,), actions = window["images"].values(), window["action"]
@@ -95,22 +66,22 @@ def plot_losses(groups: Groups) -> Plot:
 def plot_embedding(groups: Groups) -> Plot:
     """The embedding's deviation against the step, and its spectrum on held-out frames."""
     figure, (spread, spectrum) = panels(2, size=(4.95, 2.9))
-    lines, probes = {}, _probes(groups)
+    lines, probes = {}, probes_of(groups)
     for number, (label, runs) in enumerate(groups.items()):
         colour = COLOURS[number % len(COLOURS)]
         if curves := [
             own for run in runs if (own := series(run.rows("train")).get("embedding_std"))
         ]:
-            lines[label] = _lines(spread, [own["train"] for own in curves], color=colour)
+            lines[label] = draw_runs(spread, [own["train"] for own in curves], color=colour)
         if label in probes:
-            _lines(
+            draw_runs(
                 spectrum,
-                [_from_one(own["spectrum"]) for own in probes[label]],
+                [from_one(own["spectrum"]) for own in probes[label]],
                 color=colour,
                 marker=".",
             )
     for axis in (spread, spectrum):
-        lines["a standard Gaussian"] = axis.axhline(1, color=_GREY, linestyle="--", linewidth=1)
+        lines["a standard Gaussian"] = axis.axhline(1, color=GREY, linestyle="--", linewidth=1)
     finish_axis(spread, "deviation in training batches")
     finish_axis(spectrum, "variance of held-out frames")
     spectrum.set(xlabel="principal axis", yscale="log")
@@ -120,9 +91,9 @@ def plot_embedding(groups: Groups) -> Plot:
 
 def plot_horizon(groups: Groups) -> Plot | Shown:
     """The error of predictions that build on each other, beside two that know nothing."""
-    if not (probes := _probes(groups)):
+    if not (probes := probes_of(groups)):
         return paragraph("No run has been evaluated yet.")
-    (figure, axes), lines = _panel_for_each(list(probes)), {}
+    (figure, axes), lines = panel_for_each(list(probes)), {}
     kinds = {
         "prediction_error": "prediction",
         "shuffled_error": "with another window's actions",
@@ -130,15 +101,15 @@ def plot_horizon(groups: Groups) -> Plot | Shown:
     }
     for found, axis in zip(probes.values(), axes, strict=True):
         for (name, words), colour in zip(kinds.items(), COLOURS, strict=False):
-            lines[words] = _lines(
-                axis, [_from_one(own["errors"][name]) for own in found], color=colour, marker="."
+            lines[words] = draw_runs(
+                axis, [from_one(own["errors"][name]) for own in found], color=colour, marker="."
             )
         axis.locator_params(axis="x", integer=True)
         axis.set(xlabel="blocks of actions ahead", ylabel="mean squared error", yscale="log")
     legend(figure, lines)
     return figure
 
-# %% ../../../nbs/methods/world_model/plots.ipynb #44962a3d
+# %% ../../../nbs/methods/world_model/plots.ipynb #b6aa3e99
 def _finish_rates(axis: Axes, xlabel: str, ylabel: str) -> None:
     axis.set(xlabel=xlabel, ylabel=ylabel, ylim=(-3, 103))
 
@@ -151,12 +122,12 @@ def plot_success_by_step(groups: Groups) -> Plot | Shown:
     }
     if not (found := {label: own for label, own in found.items() if own}):
         return paragraph(_NO_PLANS)
-    (figure, axes), lines = _panel_for_each(list(found)), {}
+    (figure, axes), lines = panel_for_each(list(found)), {}
     for runs, axis in zip(found.values(), axes, strict=True):
         for policy, style in _STYLES.items():
             name = "success_far" if policy == "planner" else f"{policy}_success_far"
             if curves := [100 * own[name]["eval"] for own in runs if "eval" in own.get(name, ())]:
-                lines[POLICIES[policy]] = _lines(
+                lines[POLICIES[policy]] = draw_runs(
                     axis,
                     curves,
                     marker="o" if policy == "planner" else "_" * (len(curves[0]) == 1),
@@ -196,7 +167,7 @@ def plot_success_by_distance(groups: Groups) -> Plot | Shown:
     }
     if not (found := {label: own for label, own in found.items() if own}):
         return paragraph(_NO_PLANS)
-    (figure, axes), lines = _panel_for_each(list(found)), {}
+    (figure, axes), lines = panel_for_each(list(found)), {}
     for runs, axis in zip(found.values(), axes, strict=True):
         counts = runs[0].drop_duplicates("episode").groupby("range", observed=True).size()
         for policy, style in _STYLES.items():
@@ -209,7 +180,7 @@ def plot_success_by_distance(groups: Groups) -> Plot | Shown:
                 for rows in runs
             ]
             if rates[0]["mean"].notna().any():
-                lines[POLICIES[policy]] = _lines(
+                lines[POLICIES[policy]] = draw_runs(
                     axis, [own["mean"] for own in rates], marker=".", **style
                 )
             if policy == "planner" and len(runs) == 1:
