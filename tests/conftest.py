@@ -1,10 +1,13 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
 from commands import ROBOWB, ROOT, call
+
+USERS_ENVIRONMENT = dict(os.environ)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,6 +21,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("pretrained") and "pretrained" not in item.config.option.markexpr:
+        pytest.skip("downloads weights, so it runs only with -m pretrained")
     if item.get_closest_marker("draws") and call(ROOT / "scripts/system_packages.sh").stderr:
         pytest.skip("needs the packages that scripts/system_packages.sh names")
 
@@ -34,6 +39,18 @@ def private_cache(tmp_path_factory):
         patch.setenv("ROBOWB_DISK_FLOOR_GB", "0.01")
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture
+def pretrained():
+    """Gives the folder of a model on the Hub, which is fetched into the user's own cache."""
+    script = "import sys, huggingface_hub as hub\n"
+    script += (
+        "print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensors']))"
+    )
+    return lambda name: subprocess.check_output(
+        [sys.executable, "-c", script, name], env=USERS_ENVIRONMENT, text=True
+    ).strip()
 
 
 @pytest.fixture(autouse=True)

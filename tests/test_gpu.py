@@ -10,6 +10,7 @@ from toys import Encoder, Everything, Line
 import robowb
 from robowb.data.example import example
 from robowb.methods.babyai import BabyAI
+from robowb.methods.cte import CTE, Codes
 from robowb.methods.world_model import WorldModel
 
 pytestmark = pytest.mark.gpu
@@ -159,3 +160,14 @@ def test_the_world_model_trains_in_bf16_and_plans_on_a_gpu_as_on_the_cpu(config)
     on_gpu = run.load().double().cuda().plan(*frames)
     assert on_gpu.is_cuda
     torch.testing.assert_close(on_gpu.cpu(), on_cpu)
+
+
+def test_the_transition_encoder_trains_in_bf16_and_encodes_on_a_gpu_as_on_the_cpu():
+    run = robowb.fit(CTE(preset="smoke"), device="cuda", precision="bf16", nproc=1)
+    last = run.rows("train")[-1]
+    assert last["peak_gpu_gb"] > 0 and last["loss_task"] > 0
+
+    episode, model = robowb.open_dataset(run.manifest["datasets"][0]["path"])[0], run.load().cuda()
+    stream, given = model.stream(), zip(episode.frames(), [None, *episode.action], strict=False)
+    for codes in (model.encode(episode), Codes.join(stream.step(*one) for one in given)):
+        torch.testing.assert_close(vars(codes), vars(run.load().encode(episode)), atol=1e-2, rtol=0)

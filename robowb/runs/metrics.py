@@ -16,7 +16,7 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import to_json, write_atomic
 
-# %% ../../nbs/runs/metrics.ipynb #8079d38d
+# %% ../../nbs/runs/metrics.ipynb #21545520
 KINDS = ("train", "validation", "eval", "event")
 ROW_KEYS = ("kind", "step", "timestamp")
 
@@ -73,10 +73,14 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def headline_first(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Metrics in the order to show them: successes with their controls, validation, the rest."""
+    """Metrics in the order to show them: rates, validation, the rest, each with its controls."""
 
-    def place(name: str) -> tuple[bool, bool, int, str]:
-        return "success" not in name, not name.startswith("validation"), name.count("_"), name
+    def place(name: str) -> tuple[bool, bool, int, str, int, str]:
+        words, validation = name.split("_"), name.startswith("validation")
+        endings = ("_".join(words[first:]) for first in reversed(range(len(words))))
+        own = name if validation else next(ending for ending in endings if ending in metrics)
+        is_rate = "success" in name or "top1" in name
+        return not is_rate, not validation, own.count("_"), own, len(words), name
 
     return {name: metrics[name] for name in sorted(metrics, key=place)}
 

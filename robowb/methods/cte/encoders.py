@@ -21,7 +21,7 @@ from ...base.files import digest
 from ...data.hub import is_hub_id
 from ...engine.batches import as_array
 
-# %% ../../../nbs/methods/cte/encoders.ipynb #aecae3ff
+# %% ../../../nbs/methods/cte/encoders.ipynb #aa4390df
 EncoderName = Literal["pixels", "resnet", "dinov2", "wan"]
 
 
@@ -50,7 +50,7 @@ class Pixels(nn.Module):
 
 def _as_imagenet(frames: Tensor) -> Tensor:
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=frames.device)
-    return (frames / 255 - mean[:, None, None]) / std[:, None, None]
+    return torch.div(frames / 255 - mean[:, None, None], std[:, None, None])
 
 
 class ResNet(nn.Module):
@@ -76,7 +76,7 @@ class DINOv2(nn.Module):
         rows, columns = (side // self.vit.config.patch_size for side in frames.shape[-2:])
         # The class token, and any registers, come first.
         patches: Tensor = self.vit(_as_imagenet(frames)).last_hidden_state[:, -rows * columns :]
-        return patches.mT.unflatten(-1, (rows, columns)).half()
+        return patches.mT.reshape(len(frames), -1, rows, columns).half()
 
 
 class WanVAE(nn.Module):

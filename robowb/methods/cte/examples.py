@@ -18,7 +18,7 @@ from .network import CONTROLS
 from .probes import Seen
 from .retrieval import cosines
 
-# %% ../../../nbs/methods/cte/examples.ipynb #850a0ea8
+# %% ../../../nbs/methods/cte/examples.ipynb #60e6de1b
 QUERIES, FOUND = 3, 3
 
 
@@ -35,7 +35,7 @@ def write_examples(seen: Seen, episodes: Episodes, media: Path) -> dict[str, lis
     examples: dict[str, list[Any]] = {"effect": [], "task": []}
     for kind, queries, keys, ids, steps in [
         ("effect", seen["effect"], seen["delta"], seen["window_episode"], seen["window_step"]),
-        ("task", seen["code"], seen["code"], seen["episode"], [None] * len(seen["episode"])),
+        ("task", seen["code"], seen["code"], seen["episode"], np.full(len(seen["episode"]), None)),
     ]:
         for query in np.unique(np.arange(QUERIES) * len(ids) // QUERIES) if len(ids) > 1 else ():
             (scores,) = cosines(queries[[query]], keys)

@@ -42,7 +42,7 @@ from .pairs import PairedEpisodes, check_pairs_fit, task_name
 from .scaling import Controls, Convention, Standardizer, check_bridge
 from .shortfalls import shortfalls
 
-# %% ../../../nbs/methods/cte/method.ipynb #c1877e8e
+# %% ../../../nbs/methods/cte/method.ipynb #cd78a6fe
 _EVERY_PRESET = {"seed": 42, "clip": 1.0}
 _SMALL = {
     "encoder": "pixels",
@@ -54,14 +54,14 @@ _SMALL = {
     "grid": [4, 4],
     "action_norm": False,
     "validation": 0.1,
-    "lr": 2e-3,
+    "lr": 5e-3,
     "shards": 2,
     "threads": 1,
 }
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": _SMALL
     | {"episodes": 24, "validation": 0.34, "steps": 6, "batch_size": 8, "eval_every": 3},
-    "cpu": _SMALL | {"episodes": 3000, "steps": 700, "batch_size": 32, "schedule": "cosine"},
+    "cpu": _SMALL | {"episodes": 3000, "steps": 600, "batch_size": 32, "schedule": "cosine"},
     "reference": {
         "steps": 10_000,
         "batch_size": 64,

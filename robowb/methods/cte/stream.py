@@ -18,7 +18,7 @@ from .network import CONTROLS, STRIDE, unit
 if TYPE_CHECKING:
     from robowb.methods.cte.model import TransitionEncoder
 
-# %% ../../../nbs/methods/cte/stream.ipynb #2cbd480a
+# %% ../../../nbs/methods/cte/stream.ipynb #28c91f7d
 class Stream:
     """One episode as it happens. `model.stream()` begins one."""
 
@@ -58,7 +58,8 @@ class Stream:
         return codes
 
     def _look(self, latent: Tensor, controls: list[Tensor]) -> Codes:
-        network, done = self._model.network, self._model.network.start_token
+        network = self._model.network
+        done: Tensor = network.start_token
         if controls:
             transition = torch.stack(controls[-STRIDE:])
             done = network.done(transition, transition.isfinite().all(-1))
