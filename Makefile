@@ -6,7 +6,7 @@ KILLS ?= 40
 SEED ?= 0
 B ?= loader
 
-.PHONY: help setup demo test lint export lab learn chaos bench
+.PHONY: help setup demo test dev cells lint export lab learn chaos bench
 
 help: ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
@@ -18,21 +18,26 @@ setup: ## only install; add extras with EXTRAS="lab libero"
 demo: setup ## collect data, train BabyAI's four learning rules, and write a report
 	@$(BIN)/robowb demo
 
-test: lint ## every check that CI runs
+test: dev ## every check that CI runs
 	@scripts/system_packages.sh
-	$(BIN)/nbdev-test --n-workers 2
+	@$(BIN)/python -m compileall -q robowb
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint cells
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-lint: ## only the static checks, and that robowb/ is a fresh export
+dev:
 	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan
+
+cells: dev ## only the library notebooks' own cells
+	$(BIN)/nbdev-test --n-workers 2
+
+lint: dev ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/check_export.py
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-export: ## format the notebooks, and generate robowb/ from them
-	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan
+export: dev ## format the notebooks, and generate robowb/ from them
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 

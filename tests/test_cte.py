@@ -89,6 +89,11 @@ def test_shards_change_only_the_effect_term_and_the_target_follows_once_a_step(l
     for name in ("action", "vision", "loss_task", "loss_phase", "effect_align", "grad_norm"):
         assert sharded[name] == pytest.approx(whole[name], rel=1e-4), name
 
+    # Validation is a mean over transitions or episodes, however they are batched.
+    small, large = (runs[0].evaluate(batch_size=size)["metrics"] for size in (2, 8))
+    for name in ("action", "vision", "loss_phase", "effect_action"):
+        assert small[f"validation_{name}"] == pytest.approx(large[f"validation_{name}"], rel=1e-4)
+
     for run in runs:
         before, after = (run.load(step=step).network for step in (1, 2))
         moved = [
@@ -228,6 +233,7 @@ def test_data_that_cannot_teach_a_code_trains_the_rest_and_says_so(
     torch.testing.assert_close(
         *(getattr(n, head).state_dict() for n in (start, end)), rtol=0, atol=0
     )
+    assert run.manifest["options"]["batch_size"] == 4
     assert not torch.equal(start.phase.weight, end.phase.weight)
     if head == "pre":
         assert "No effect" in plots.plot_retrieval(groups).text + plots.plot_rank(groups).text

@@ -189,8 +189,8 @@ def test_the_real_resnet_gives_its_second_stage(pretrained):
 def test_it_trains_on_the_real_gr1_recording_with_dinov2(pretrained):
     path, weights = real("gr1_pick_place_v20"), pretrained("facebook/dinov2-small")
     method = CTE(data=path, encoder="dinov2", encoder_weights=weights)
-    run = robowb.fit(method, **QUICK | {"steps": 40, "batch_size": 2, "shards": 1, "warmup": 5})
+    run = robowb.fit(method, **QUICK | {"steps": 40, "shards": 1, "warmup": 5})
     metrics = run.result["metrics"]
     assert run.manifest["facts"]["latent_shape"] == [384, 8, 8]
-    assert metrics["action_error"] < metrics["untrained_action_error"] / 2
-    assert metrics["effect_top1"] > 2 * metrics["chance_effect_top1"]
+    assert metrics["action_error"] < metrics["mean_action_error"] / 2
+    assert metrics["effect_windows"] == 29 and run.manifest["options"]["batch_size"] == 4

@@ -23,7 +23,7 @@ from .notebooks import Notebook
 from ..runs.folder import record_end
 from ..runs.lock import is_held
 
-# %% ../../nbs/batch/running.ipynb #f17b4b0e
+# %% ../../nbs/batch/running.ipynb #963453c0
 SECONDS_FOR_A_CELL = 10.0
 
 
@@ -67,6 +67,7 @@ class _Active:
         self._stop = StopRequest()
         self._prefix = f"{job.label}: " if job.label else ""
         self._progress: Progress | None = None
+        self._warned: set[str] = set()
 
     def _end_progress(self) -> None:
         if self._progress:
@@ -79,7 +80,9 @@ class _Active:
             match message:
                 case {"kind": "run", "path": path}:
                     self.job.runs.append(Path(path))
-                case {"kind": "note", "text": text}:
+                case {"kind": "note", "text": text} if text not in self._warned:
+                    # A notebook prepares its data to look at it, and `fit` does so again.
+                    self._warned |= {text} if text.startswith("Warning") else set()
                     note(self._prefix + text)
                 case {"kind": "progress", "bar": bar, "done": done, "detail": detail}:
                     label = self._prefix + bar["label"]

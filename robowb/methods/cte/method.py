@@ -75,7 +75,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 _WARMUP = {"smoke": 0, "cpu": 50, "reference": 500}
 
-# %% ../../../nbs/methods/cte/method.ipynb #bac0f81e
+# %% ../../../nbs/methods/cte/method.ipynb #f36698e8
 class CTE(Method):
     """Task, phase and effect codes from whole episodes, as in Zeva's first stage."""
 
@@ -253,10 +253,17 @@ class CTE(Method):
         check_pairs_fit(options.batch_size, options.shards or 1)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The preset's options. A run that is shorter than its warm-up ends within it."""
+        """The preset's options, with no larger a batch than a small dataset can fill.
+
+        A run that is shorter than the preset's warm-up ends within it.
+        """
         options = super().defaults(given)
-        steps = (options | dict(given))["steps"]
-        return options | {"warmup": min(_WARMUP.get(self.preset, 0), steps - 1)}
+        steps, shards = ((options | dict(given))[name] for name in ("steps", "shards"))
+        filled = -(-len(self._train) // (2 * shards)) * 2 * shards
+        return options | {
+            "batch_size": min(options["batch_size"], filled),
+            "warmup": min(_WARMUP.get(self.preset, 0), steps - 1),
+        }
 
     def build_model(self) -> TransitionEncoder:
         """Without its data, the model gets blank scalings, which a checkpoint then fills."""

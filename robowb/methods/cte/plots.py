@@ -94,7 +94,7 @@ def plot_retrieval(groups: Groups) -> Plot | Shown:
     legend(figure, lines)
     return figure
 
-# %% ../../../nbs/methods/cte/plots.ipynb #52a38186
+# %% ../../../nbs/methods/cte/plots.ipynb #d929da76
 def _both_models(groups: Groups) -> list[tuple[str, dict[str, Any], list[str]]]:
     """For each panel its title, its model's probes, and the tasks of the episodes."""
     return [
@@ -186,7 +186,7 @@ def retrieved(groups: Groups, kind: str) -> Shown:
             shown += paragraph(label) if queries and len(groups) > 1 else Shown("", "")
             for clips in queries:
                 parts = [picture(folder / file, words, True) for file, words in clips]
-                cells = "".join(f"<div>{part.html}</div>" for part in parts)
+                cells = f"<b>{parts[0].html}</b>" + "".join(part.html for part in parts[1:])
                 style = "display:grid;grid-template-columns:1fr 1fr;border-top:1px solid #888"
                 html = f'<div style="{style};padding-top:1em">{cells}</div>'
                 shown += Shown(html, "\n".join(part.text for part in parts))

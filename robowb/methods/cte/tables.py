@@ -20,7 +20,7 @@ from ...base.values import several
 from ...outcomes.rates import Interval, success_interval
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/cte/tables.ipynb #c1464fa3
+# %% ../../../nbs/methods/cte/tables.ipynb #444e371c
 EFFECT_ROWS = {
     "effect_top1": "predicted effect",
     "shuffled_effect_top1": "with another window's controls",
@@ -39,7 +39,8 @@ def rate(runs: Sequence[RunFolder], name: str) -> Interval | None:
     mean, low, high = mean_interval([own[name] for own in results])
     if name.startswith("chance"):
         return Interval(mean, math.nan, math.nan)
-    if len(results) == 1 and name.endswith("task_top1"):
+    # Seeds that all score the same have measured it once.
+    if name.endswith("task_top1") and not low < high:
         return success_interval(mean, results[0]["task_episodes"])
     if len(results) == 1 and (found := latest_probes(next(run for run in runs if run.result))):
         model = "untrained" if name.startswith("untrained") else "trained"
@@ -52,7 +53,7 @@ def _rate_text(runs: Sequence[RunFolder], name: str) -> str | None:
     if (found := rate(runs, name)) is None:
         return None
     mean, low, high = found
-    return f"{mean:.1%}" + f" [{100 * low:.1f}, {100 * high:.1f}]" * (not math.isnan(low))
+    return f"{mean:.1%}" + f" [{100 * low:.1f}, {100 * high:.1f}]" * (high - low > 1e-9)
 
 
 def _mean(runs: Sequence[RunFolder], name: str) -> float | None:
@@ -64,11 +65,12 @@ def _windows_text(result: Mapping[str, Any]) -> str:
     windows = result["effect_windows"]
     if "effect_top1" not in result:
         return f"Effects are not judged: the held-out episodes have {several(windows, 'window')}."
-    among = round(1 / result["chance_effect_top1"])
+    among, still = round(1 / result["chance_effect_top1"]), result["motionless_windows"]
     return (
         f"Each of {windows:,} held-out windows has to find its effect among {among}"
-        f"{', because there are no more' * (among < 64)}. In {result['motionless_windows']:,} "
-        "nothing moves, and those count as missed."
+        f"{', because there are no more' * (among < 64)}."
+        + f" In {still:,} of them nothing moves, and those count as missed."
+        * bool(still)
     )
 
 
