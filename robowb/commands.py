@@ -60,7 +60,7 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
     )
 
-# %% ../nbs/commands.ipynb #bb635ed6
+# %% ../nbs/commands.ipynb #f3cf1b72
 def _run_job(job: "Job") -> None:
     """Run a job, and print the result of each run that it made."""
     from robowb.batch.running import run_jobs
@@ -209,7 +209,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         print(f"{shown(folder)} at step {result['step']}")
         _print_metrics(result["metrics"])
     else:
-        print(f"The method of {shown(folder)} has no validation_data() or evaluate() to run.")
+        print(f"{shown(folder)} has no validation data, and no evaluate() that gives numbers.")
 
 
 def report(arguments: argparse.Namespace) -> None:

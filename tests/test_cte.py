@@ -178,6 +178,8 @@ def test_codes_are_the_same_at_once_step_by_step_and_in_parquet_and_need_no_data
 
     with pytest.raises(robowb.BadInput, match="replaces nothing"):
         model.export(episodes, path)
+    with pytest.raises(robowb.BadInput, match=r"FILE\.parquet"):
+        model.export(episodes, "codes.csv")
     frames, actions = episode.frames(), episode.action
     Path(lamps).unlink()
     (folder,) = Path("papermill_runs").iterdir()
@@ -235,6 +237,10 @@ def test_data_that_cannot_teach_a_code_trains_the_rest_and_says_so(
     )
     assert run.manifest["options"]["batch_size"] == 4
     assert not torch.equal(start.phase.weight, end.phase.weight)
+    run.evaluate()
+    run.load().export(run.manifest["datasets"][0]["path"], "codes.parquet")
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "Warning" in line)
+    assert f"{term.removeprefix('loss_')} codes are untrained" in warning
     if head == "pre":
         assert "No effect" in plots.plot_retrieval(groups).text + plots.plot_rank(groups).text
         assert "No window" in plots.plot_effect_parts(groups).text
@@ -253,8 +259,22 @@ def test_what_cannot_work_is_refused_before_training(lamps):
         ({"data": lamps, "action_convention": "bridge"}, {}, "These are 4 wide"),
         ({"data": blind.path}, {}, "has no camera"),
         ({"data": blind}, {}, "episodes.path"),
+        ({"episodes": 10**6, "encoder": "wan", "encoder_weights": "./vae"}, {}, "no such folder"),
         ({"preset": "reference"}, {}, "BridgeData V2"),
     ]:
         with pytest.raises(robowb.BadInput, match=advice):
             fit(options, **config)
     assert not Path("papermill_runs").exists()
+
+
+def test_other_actions_and_a_split_with_seen_episodes_are_warned_of(lamps, capsys):
+    run = fit(data=lamps, action=["action[:2]"])
+    model, _ = run.load(), run.evaluate()
+    model.similar(robowb.open_dataset(lamps, action="action[:2]")[0], among=lamps)
+    assert "Warning" not in capsys.readouterr().err
+
+    for episode in robowb.open_dataset(lamps, action="action[2:]")[:2]:
+        model.encode(episode)
+    assert capsys.readouterr().err.count("was trained with action=['action[:2]']") == 1
+    run.evaluate(validation=0.5)
+    assert "trained on 3 of these 8 held-out episodes" in capsys.readouterr().err

@@ -19,7 +19,7 @@ from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
 from ..runs.metrics import ROW_KEYS, headline_first
 
-# %% ../../nbs/analysis/summary.ipynb #932c79a8
+# %% ../../nbs/analysis/summary.ipynb #49b75f16
 def state_line(run: RunFolder) -> Shown:
     """Where the run is, and how it stands."""
     status = run.status
@@ -41,7 +41,7 @@ def result_table(run: RunFolder) -> Shown:
         return paragraph("There is no result, because the run has not finished.")
     if not result["metrics"]:
         return paragraph(
-            "The result has no metrics: the method has no validation_data() or evaluate()."
+            "The result has no metrics: there is no validation data, and evaluate() gave none."
         )
     return pairs(headline_first(fold_rates(result["metrics"])), "metric")
 

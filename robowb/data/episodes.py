@@ -46,7 +46,7 @@ def noting_datasets() -> Iterator[list["Episodes"]]:
     finally:
         _OPENED.reset(token)
 
-# %% ../../nbs/data/episodes.ipynb #846e061f
+# %% ../../nbs/data/episodes.ipynb #2beb659d
 class Episodes:
     """Episodes of pictures, states, actions and instructions. `robowb.open_dataset` makes them.
 
@@ -181,7 +181,8 @@ class Episodes:
             found = candidates(self._index, name) or list(self.columns)
             raise BadInput(
                 f"No column of {shown(self.path)} is chosen as the {name}. Name one, or several to "
-                f"join, with {name}=[...] in open_dataset (--{name}). It has: {', '.join(found)}."
+                f"join, with {name}=[...] in open_dataset (--{name}), or in a method that has "
+                f"that parameter (-p {name}). It has: {', '.join(found)}."
             )
         vector = Vector(self._index, [name.removeprefix("/")])
         if errors := self._errors(column for column, _ in vector.parts):

@@ -37,7 +37,7 @@ def declared_fields(cls: type) -> dict[str, Any]:
         fields |= {name: hints.get(name, object) for name in written if not name.startswith("_")}
     return {name: kind for name, kind in fields.items() if ClassVar not in (kind, get_origin(kind))}
 
-# %% ../../nbs/engine/method.ipynb #c7a05b6d
+# %% ../../nbs/engine/method.ipynb #1da6ecdd
 class Method:
     """A research method. Annotated class attributes are its configuration."""
 
@@ -57,6 +57,8 @@ class Method:
     #: The run's seed, for `build_model`. torch's global generator is already seeded from it.
     run_seed: int
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    # False when a finished model is only evaluated, so that `prepare` need not warn about training.
+    _for_training = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         method = super().__new__(cls)

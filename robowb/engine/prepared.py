@@ -23,12 +23,13 @@ from .method import Method
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/engine/prepared.ipynb #72f77fb2
+# %% ../../nbs/engine/prepared.ipynb #5e7461a7
 class Prepared:
     """A copy of a method that has found its data. The user's own instance is left as it was."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, for_training: bool = True) -> None:
         self.method = copy.copy(method)
+        self.method._for_training = for_training
         with threads(1), noting_datasets() as self._opened:
             seed_all("prepare")
             self.method.facts = plain(self.method.prepare() or {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVALUATION_OPTIONS', 'load_model', 'evaluate_checkpoint']
 
-# %% ../../nbs/engine/reopening.ipynb #15a9e3d5
+# %% ../../nbs/engine/reopening.ipynb #6849932d
 import contextlib
 import copy
 import os
@@ -13,11 +13,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
-from ..base.files import absolute, check_writable
-from ..base.progress import shown
+from ..base.files import absolute, check_writable, plain, read_json
+from ..base.progress import note, shown
 from ..base.stopping import StopRequest
 from ..data.generators import borrowed_generators, seed_all
 from .capture import Capture
@@ -35,7 +36,7 @@ from ..runs.checkpoints import find_checkpoint
 from ..runs.contract import differences
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/engine/reopening.ipynb #72b200d5
+# %% ../../nbs/engine/reopening.ipynb #0e368361
 EVALUATION_OPTIONS = (
     "device",
     "devices",
@@ -65,6 +66,28 @@ def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> n
     model = copy.deepcopy(model) if live else model
     load_state(folder, model)
     return model.cpu().eval()
+
+
+def _warn_of_seen_episodes(run: RunFolder, prepared: Prepared) -> None:
+    """Another split of the same dataset holds out episodes that the run was trained on."""
+    places = [
+        {record["path"] for record in records}
+        for records in (run.manifest["datasets"], prepared.datasets())
+    ]
+    if places[0] != places[1] or not (file := run.path / "split.json").exists():
+        return
+    trained, held_out = (
+        {(path[:-1], one) for path, one in pytree.tree_flatten_with_path(plain(ids))[0]}
+        for ids in (
+            read_json(file).get("train", []),
+            (prepared.split() or {}).get("validation", []),
+        )
+    )
+    if seen := len(trained & held_out):
+        note(
+            f"Warning: the run was trained on {seen:,} of these {len(held_out):,} held-out "
+            "episodes, so the figures flatter it. Leave out the parameter that changes the split."
+        )
 
 
 def evaluate_checkpoint(
@@ -99,13 +122,15 @@ def evaluate_checkpoint(
     ):
         own = {name: value for name, value in changes.items() if name in fields}
         with explain_missing_data(run):
-            prepared = Prepared(restore_method(run.path, manifest["method"], own, live))
+            prepared = Prepared(restore_method(run.path, manifest["method"], own, live), False)
         facts = differences(manifest["facts"], prepared.method.facts)
         if facts:
             raise BadInput(
                 f"The run was trained on data with another {' and '.join(facts)}, so its model "
-                "does not fit. Evaluate it on the data that it was trained with."
+                "does not fit. Evaluate it on such data, and leave out any parameter that changes "
+                "that."
             )
+        _warn_of_seen_episodes(run, prepared)
         learner = Learner(prepared, options, Ranks(device), training=False)
         with loading_beside_data(learner.model, training=False):
             load_state(folder, learner.model)

@@ -71,7 +71,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 _COLLECTING = ("level", "episodes", "validation_episodes", "rollouts")
 _CURVE_ROLLOUTS, _PROBE_ROWS = 64, 512
 
-# %% ../../../nbs/methods/babyai/method.ipynb #6cc48fb1
+# %% ../../../nbs/methods/babyai/method.ipynb #35998ec0
 class BabyAI(Method):
     """Behaviour cloning on a BabyAI level, under one of four learning rules."""
 
@@ -112,7 +112,10 @@ class BabyAI(Method):
         sizes = ["momentum", "weight_decay", "model_seed", "shuffle_seed"]
         at_least(0, **{name: getattr(self, name) for name in sizes})
         if self.data and (self.episodes or self.validation_episodes):
-            raise BadInput("episodes says how much to collect, and data names a file. Give one.")
+            raise BadInput(
+                "episodes says how much to collect, and data names a file. Give one. To drop a "
+                "run's own, add -p episodes none."
+            )
         self.data = lasting_path(self.data)
         self.level = level_id(self.level) if self.level else None
 

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Codes']
 
-# %% ../../../nbs/methods/cte/codes.ipynb #415ef3f0
-import dataclasses
+# %% ../../../nbs/methods/cte/codes.ipynb #1356e3fe
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...base.errors import BadInput
 from ...base.values import several
 from .network import unit
 
-# %% ../../../nbs/methods/cte/codes.ipynb #1bd86dd1
+# %% ../../../nbs/methods/cte/codes.ipynb #666f7c7d
 @dataclass(frozen=True)
 class Codes:
     """The codes of `T` kept frames and `W` windows, on the CPU. Each code has length 1.
@@ -48,7 +48,8 @@ class Codes:
     @staticmethod
     def join(parts: Iterable["Codes | None"]) -> "Codes":
         """Codes end to end, such as all that a stream's steps have returned."""
-        rows = [dataclasses.astuple(part) for part in parts if part]
+        if not (rows := [vars(part).values() for part in parts if part]):
+            raise BadInput("There are no codes to join. A stream gives them at every 4th frame.")
         return Codes(*map(torch.cat, zip(*rows, strict=True)))
 
     def __repr__(self) -> str:

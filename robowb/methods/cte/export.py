@@ -22,7 +22,7 @@ from ...data.episode import Episode
 from ...data.writers.converting import staged
 from .codes import Codes
 
-# %% ../../../nbs/methods/cte/export.ipynb #dfb1d8b0
+# %% ../../../nbs/methods/cte/export.ipynb #7addb0f8
 CODES_FORMAT = 1
 EPISODES_IN_A_GROUP = 512
 _CODES = ("episode_code", "task", "phase", "visual_key", "effect_pre", "effect_post")
@@ -57,10 +57,13 @@ def write_codes(
     import pyarrow.parquet as pq
 
     check_writable(path := absolute(out))
+    if path.suffix.lower() not in (".parquet", ".pq"):
+        raise BadInput(
+            f"Codes are written as one Parquet file, and out is {shown(path)}. Name a FILE.parquet."
+        )
     if os.path.lexists(path):
         raise BadInput(
-            f"{shown(path)} exists, and robowb replaces nothing. Name a new file, such as "
-            "codes.parquet."
+            f"{shown(path)} exists, and robowb replaces nothing. Delete it, or name another file."
         )
     schema = pa.schema(
         {"episode": pa.int64(), "step": pa.int64(), "instruction": pa.string()}

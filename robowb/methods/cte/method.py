@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['CTE']
 
-# %% ../../../nbs/methods/cte/method.ipynb #d93fc9b6
+# %% ../../../nbs/methods/cte/method.ipynb #91cada59
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -36,7 +37,7 @@ from ...envs.making import simulator
 from . import losses, probes
 from .encoders import USUAL, EncoderName, load_encoder, weights_digest
 from .examples import write_examples
-from .model import TransitionEncoder
+from .model import MAY_STAY_UNTRAINED, TransitionEncoder
 from .network import STRIDE, Network
 from .pairs import PairedEpisodes, check_pairs_fit, task_name
 from .scaling import Controls, Convention, Standardizer, check_bridge
@@ -75,7 +76,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 _WARMUP = {"smoke": 0, "cpu": 50, "reference": 500}
 
-# %% ../../../nbs/methods/cte/method.ipynb #f36698e8
+# %% ../../../nbs/methods/cte/method.ipynb #7891dedd
 class CTE(Method):
     """Task, phase and effect codes from whole episodes, as in Zeva's first stage."""
 
@@ -134,7 +135,8 @@ class CTE(Method):
         for wrong, advice in [
             (
                 self.data and self.episodes,
-                "episodes says how much to collect, and data names a dataset. Give one.",
+                "episodes says how much to collect, and data names a dataset. Give one. To drop a "
+                "run's own, add -p episodes none.",
             ),
             (
                 self.validation >= 1,
@@ -199,11 +201,15 @@ class CTE(Method):
 
     def prepare(self) -> dict[str, Any]:
         """Open or collect the episodes, split them, and encode their kept frames once."""
+        frame_encoder = functools.cache(lambda: self.frame_encoder(self.encoder_weights))
+        if self.episodes:
+            # Wrong weights should show before collecting, and wrong data before a download.
+            frame_encoder()
         self.dataset = dataset = self._open()
         if self.validation and len(dataset) < 2:
             raise BadInput(
                 f"{shown(dataset.path)} has one episode, so none can be held out. Add more, or "
-                "train without any evaluation: validation=0."
+                "hold nothing out and judge nothing: validation=0."
             )
         parts = dataset.split(self.validation) if self.validation else (dataset,)
         self._statistics = parts[0].statistics("action")
@@ -214,7 +220,7 @@ class CTE(Method):
         usual = int(collected_in == "tabletop")
         self._words = usual if self.task_words is None else self.task_words
 
-        encoder, size = self.frame_encoder(self.encoder_weights), self.size or 0
+        encoder, size = frame_encoder(), self.size or 0
         whole = WholeEpisodes(
             dataset, dataset.cameras[0], encoder, stride=STRIDE, size=(size, size)
         )
@@ -227,7 +233,7 @@ class CTE(Method):
             PairedEpisodes(whole.of(part), list(map(self.task_of, part.tasks))) for part in parts
         )
         self._held_out, self._shortfalls = next(iter(held_out), None), shortfalls(self._train)
-        for text in self._shortfalls.values():
+        for text in self._shortfalls.values() if self._for_training else ():
             note(f"Warning: {text}")
         whole.features.cache()
         self._standardizer = Standardizer(shape)
@@ -236,6 +242,7 @@ class CTE(Method):
         return {
             "camera_name": dataset.cameras[0],
             "fps": dataset.fps,
+            "action_columns": dataset._vector("action").names,
             "action_width": len(self._statistics.mean),
             "latent_shape": shape,
             "encoder_digest": weights_digest(encoder),
@@ -279,12 +286,7 @@ class CTE(Method):
             standardizer,
             frame_encoder=self.frame_encoder,
             encoder_weights=self.encoder_weights,
-            trained_on={
-                "camera": self.facts["camera_name"],
-                "action": self.action,
-                "size": self.size,
-                "encoder": self.facts["encoder_digest"],
-            },
+            trained_on=self.facts | {"size": self.size},
         )
 
     def build_optimizer(self, model: TransitionEncoder, lr: float) -> torch.optim.AdamW:
@@ -315,6 +317,9 @@ class CTE(Method):
 
     def after_step(self, model: TransitionEncoder, step: Step) -> None:
         model.network.follow(self.ema_decay)
+        for number, code in enumerate(MAY_STAY_UNTRAINED):
+            if f"loss_{code}" in step.values and getattr(self, f"{code}_weight"):
+                model.taught[number] = True
 
     # Looking at the model
 

@@ -22,7 +22,7 @@ from . import clips
 from .codes import Codes
 from .network import CONTROLS
 
-# %% ../../../nbs/methods/cte/search.ipynb #a2363747
+# %% ../../../nbs/methods/cte/search.ipynb #4f86e4ab
 Sought = Literal["task", "phase", "visual_key", "effect_pre", "effect_post"]
 type Encoded = tuple[Episode, Codes]
 
@@ -82,9 +82,9 @@ def _query(encoded: Encoded, step: int | None, by: str | None) -> tuple[int | No
     around = [n for n, at in enumerate(steps) if 0 <= step - (at or 0) < CONTROLS]
     if not around:
         raise BadInput(
-            f"No complete window of {CONTROLS} controls in episode {episode.id} has step {step}. "
-            f"Its windows start at {codes.window_steps.tolist()}. Choose a step in one, or "
-            "by='phase'."
+            f"No complete window of episode {episode.id} has step {step}. One takes {CONTROLS + 1} "
+            f"frames, of which the episode has {len(episode)}, and its windows start at "
+            f"{codes.window_steps.tolist()}. Choose another step or episode, or by='phase'."
         )
     return steps[around[-1]], vectors[around[-1]]
 

@@ -18,7 +18,7 @@ from .network import CONTROLS, STRIDE, unit
 if TYPE_CHECKING:
     from robowb.methods.cte.model import TransitionEncoder
 
-# %% ../../../nbs/methods/cte/stream.ipynb #28c91f7d
+# %% ../../../nbs/methods/cte/stream.ipynb #44fbd8ec
 class Stream:
     """One episode as it happens. `model.stream()` begins one."""
 
@@ -35,7 +35,7 @@ class Stream:
         """Give every frame, each with the action that led to it. The first has none.
 
         At every 4th frame this returns its codes, and those of a window that ends there. The
-        frames between are not looked at, and give `None`.
+        frames between are only checked, and give `None`.
         """
         if (action is None) != (self._number == 0):
             raise BadInput(
@@ -48,9 +48,9 @@ class Stream:
             *self._controls,
             *([] if action is None else [model._given_controls(action, 1)]),
         ]
-        codes = None
+        picture, codes = model._pictures(frame, 3), None
         if self._number % STRIDE == 0:
-            codes = self._look(model._given_latents(frame, 3)[None], controls)
+            codes = self._look(model.standardizer(model._features(picture[None])), controls)
         self._controls, self._number = (
             controls if len(controls) < CONTROLS else [],
             self._number + 1,
@@ -81,11 +81,16 @@ class Stream:
 
     @torch.no_grad()
     def expect(self, actions: Any) -> Tensor:
-        """The `effect_pre` code that `(16, A)` actions would have, from the last kept frame on."""
-        controls = self._model._given_controls(actions, 2)
-        if self._state is None or len(controls) != CONTROLS or not controls.isfinite().all():
+        """The `effect_pre` code that `(16, A)` actions would have from the present frame on."""
+        if self._state is None or self._number % STRIDE != 1:
             raise BadInput(
-                f"An effect is that of {CONTROLS} finite actions after a frame. There are "
-                f"{len(controls)}, and step() has been given {self._number} frames."
+                "The model has a state only at every 4th frame. Call expect() right after step() "
+                "has returned codes."
+            )
+        controls = self._model._given_controls(actions, 2)
+        if len(controls) != CONTROLS or not controls.isfinite().all():
+            raise BadInput(
+                f"There are {len(controls)} actions, {int((~controls.isfinite().all(1)).sum())} of "
+                f"them not finite. Give {CONTROLS} finite ones, which is what an effect is of."
             )
         return unit(self._model.network.predicted(self._state[0], controls)).cpu()

@@ -107,7 +107,7 @@ COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
 # A new ViT gives all frames nearly one embedding. It has the usual warm-up and so many steps more.
 STEPS_TO_SPREAD = 20
 
-# %% ../../../nbs/methods/world_model/method.ipynb #70c05017
+# %% ../../../nbs/methods/world_model/method.ipynb #89b9ad38
 class WorldModel(Method):
     """LeWorldModel on one camera of a dataset, judged by planning where there is a simulator."""
 
@@ -184,7 +184,8 @@ class WorldModel(Method):
         for wrong, advice in [
             (
                 self.data and self.episodes,
-                "episodes says how much to collect, and data names a dataset. Give one.",
+                "episodes says how much to collect, and data names a dataset. Give one. To drop a "
+                "run's own, add -p episodes none.",
             ),
             (
                 not 0 < self.validation < 1,
