@@ -278,3 +278,10 @@ def test_other_actions_and_a_split_with_seen_episodes_are_warned_of(lamps, capsy
     assert capsys.readouterr().err.count("was trained with action=['action[:2]']") == 1
     run.evaluate(validation=0.5)
     assert "trained on 3 of these 8 held-out episodes" in capsys.readouterr().err
+
+
+def test_runs_that_differ_in_very_much_are_labelled_by_their_folders(lamps):
+    many = {f"{name}_weight": 0.5 for name in ("vision", "task", "phase", "effect", "summary")}
+    many |= {"variance_weight": 0.5, "covariance_weight": 0.5}
+    runs = [fit({"out": "a/run"}, data=lamps), fit({"out": "b/run"}, data=lamps, **many)]
+    assert list(group_runs(runs)) == ["a/run", "b/run"]

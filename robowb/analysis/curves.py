@@ -21,7 +21,7 @@ from ..outcomes.names import CONTROLS, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
 
-# %% ../../nbs/analysis/curves.ipynb #081e5f81
+# %% ../../nbs/analysis/curves.ipynb #219557d8
 CURVE_KINDS = ("train", "validation", "eval", "result")
 
 
@@ -64,7 +64,8 @@ def series(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, pd.Series]]
 
     def rank(name: str) -> tuple[bool, bool, bool, bool]:
         engine = name in ("grad_norm", "lr", "steps_per_second")
-        return name != "loss", "success" not in name, engine, set(found[name]) == {"train"}
+        is_rate = "success" in name or name.partition("_")[2] == "top1"
+        return name != "loss", not is_rate, engine, set(found[name]) == {"train"}
 
     return {
         name: {kind: pd.Series(points, dtype=float) for kind, points in found[name].items()}

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['install_advice', 'explain_missing_extras']
 
-# %% ../../nbs/base/extras.ipynb #96d9ed12
+# %% ../../nbs/base/extras.ipynb #6b0ee5a9
 import contextlib
 import importlib.metadata
 import re
+import warnings
 from collections.abc import Iterator
 
 from .errors import BadInput
 
-# %% ../../nbs/base/extras.ipynb #8d726edf
+# %% ../../nbs/base/extras.ipynb #0b18c8ee
 def install_advice(message: str) -> str | None:
     """How to cure the `ModuleNotFoundError` with this message, if one of the extras does."""
     missing = re.match(r"No module named '(\w+)'", message)
@@ -31,6 +32,8 @@ def install_advice(message: str) -> str | None:
 @contextlib.contextmanager
 def explain_missing_extras() -> Iterator[None]:
     """Turn the failed import of an extra into its install command."""
+    # Hugging Face's libraries say this in every notebook without ipywidgets, and work all the same.
+    warnings.filterwarnings("ignore", "IProgress not found")
     try:
         yield
     except ModuleNotFoundError as error:
