@@ -22,7 +22,8 @@ test: dev ## every check that CI runs
 	@scripts/system_packages.sh
 	@$(BIN)/python -m compileall -q robowb
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint cells
-	$(BIN)/pytest -n 2 --dist loadgroup
+	@# Tests often wait for a process, so three of them keep two cores busy.
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 dev:
 	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan

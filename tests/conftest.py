@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import torch
 from commands import ROBOWB, ROOT, call
 
 USERS_ENVIRONMENT = dict(os.environ)
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,8 +24,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("pretrained") and "pretrained" not in item.config.option.markexpr:
-        pytest.skip("downloads weights, so it runs only with -m pretrained")
+    for name in ("pretrained", "exhaustive"):
+        if item.get_closest_marker(name) and name not in item.config.option.markexpr:
+            pytest.skip(f"runs only with -m {name}")
     if item.get_closest_marker("draws") and call(ROOT / "scripts/system_packages.sh").stderr:
         pytest.skip("needs the packages that scripts/system_packages.sh names")
 

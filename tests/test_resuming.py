@@ -29,7 +29,8 @@ from robowb.methods.babyai import BabyAI
 from robowb.methods.babyai.collecting import collect
 
 
-def test_babyai_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits():
+@pytest.mark.parametrize("last", [1, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_babyai_is_stopped_twice_goes_on_with_other_ranks_and_ends_on_the_same_bits(last):
     words = ["-p", "preset", "smoke", "-p", "shards", 4, "-p", "deterministic", "true"]
     words += ["-p", "device", "cpu", "-p", "eval_every", 0, "-p", "save_every", 0]
 
@@ -51,14 +52,14 @@ def test_babyai_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits():
     steps = second + 10
     assert (
         "renamed: finished"
-        in call(ROBOWB, "resume", "renamed", "--nproc", 4, "-p", "steps", steps).stdout
+        in call(ROBOWB, "resume", "renamed", "--nproc", last, "-p", "steps", steps).stdout
     )
 
     run = robowb.Run("renamed")
     assert [(at["step"], at["nproc"]) for at in run.manifest["launches"]] == [
         (0, 2),
         (first, 1),
-        (second, 4),
+        (second, last),
     ]
     unbroken = robowb.fit(
         BabyAI(preset="smoke"),

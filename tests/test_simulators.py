@@ -114,11 +114,12 @@ def test_pusht_is_gym_pushts_and_our_expert_solves_it():
     assert successes >= 4
 
 
-def test_all_of_meta_worlds_tasks_are_its_own_also_when_two_share_a_model():
+@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_meta_worlds_tasks_are_its_own_also_when_two_share_a_model(every):
     from robowb.envs.metaworld import metaworld, task_names
 
     assert len(task_names()) == 50
-    for task in task_names():
+    for task in task_names()[::every]:
         env, neighbour = (robowb.make_env(f"metaworld/{task}") for _ in range(2))
         classes = metaworld.env_dict.ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
         original = classes[f"{task}-v3-goal-observable"](seed=0)
