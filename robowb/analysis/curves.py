@@ -21,7 +21,7 @@ from ..outcomes.names import CONTROLS, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
 
-# %% ../../nbs/analysis/curves.ipynb #219557d8
+# %% ../../nbs/analysis/curves.ipynb #42dfa7fe
 CURVE_KINDS = ("train", "validation", "eval", "result")
 
 
@@ -104,6 +104,7 @@ def draw_runs(axis: Axes, runs: Sequence[pd.Series], **style: Any) -> Any:
     """Draw the runs and their mean, where all have a value. Returns the mean's line."""
     for values in runs if len(runs) > 1 else ():
         axis.plot(values, **style)[0].set(alpha=0.3, linewidth=0.8, marker="")
+    # Only steps that every run has reached and logged: a mean of survivors misleads.
     return axis.plot(pd.concat(runs, axis=1, join="inner").mean(axis=1, skipna=False), **style)[0]
 
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['BOOKKEEPING', 'name_list', 'Vector', 'candidates', 'find_camera', 'choose_cameras', 'id_list']
 
-# %% ../../nbs/data/choosing.ipynb #addd1be6
+# %% ../../nbs/data/choosing.ipynb #c1cbb981
+import math
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from ..base.errors import BadInput, check_names, suggestion
 from .index import Index, Ints
 
-# %% ../../nbs/data/choosing.ipynb #d92e0940
+# %% ../../nbs/data/choosing.ipynb #cc0202f4
 # Columns that only number the rows. A writer makes its own.
 BOOKKEEPING = {
     "timestamp",
@@ -89,10 +90,10 @@ class Vector:
 
     def take(self, index: Index, rows: Ints) -> NDArray[Any]:
         """The values in some rows, with one more axis than `rows` has."""
-        pieces = [
-            index.columns[name][rows].reshape(*rows.shape, -1)[..., part]
-            for name, part in self.parts
-        ]
+        pieces = []
+        for name, part in self.parts:
+            column = index.columns[name]
+            pieces.append(column[rows].reshape(*rows.shape, math.prod(column.shape[1:]))[..., part])
         return np.concatenate(pieces, -1) if pieces[1:] else pieces[0]
 
 

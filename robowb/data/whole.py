@@ -21,7 +21,7 @@ from .index import Ints
 from .pictures import Size
 from .sampled import Sampled
 
-# %% ../../nbs/data/whole.ipynb #b1a27f5d
+# %% ../../nbs/data/whole.ipynb #c3e83f05
 class WholeEpisodes(Sampled):
     """One sample for each episode, seen by one camera through a frozen encoder.
 
@@ -38,10 +38,9 @@ class WholeEpisodes(Sampled):
         *,
         stride: int,
         size: Size,
-        encoder_device: str | None = None,
     ) -> None:
         self.episodes, self.stride, self._action = episodes, stride, episodes._vector("action")
-        encoder, devices = frozen_copy(encoder), encoder_devices(encoder_device)
+        encoder, devices = frozen_copy(encoder), encoder_devices(None)
         self.features = Features(
             episodes, camera, size, encoder, encoder_digest(encoder), devices, every=stride
         )
@@ -69,16 +68,18 @@ class WholeEpisodes(Sampled):
         features = np.zeros((*valid.shape, *self.features.shape), self.features.dtype)
         features[valid] = self.features.take(positions[which], number * self.stride)
 
-        rows = (index.starts[positions[which]] + self.stride * (number - 1))[:, None]
-        rows = np.where(number[:, None] > 0, rows + np.arange(self.stride), rows + self.stride)
-        leading_here = self._action.take(index, rows).astype(np.float32)
-        action = np.full((*valid.shape, *leading_here.shape[1:]), np.nan, np.float32)
-        action[valid] = leading_here
-        finite = np.isfinite(action[:, 1:]).all(-1)
+        which, number = valid[:, 1:].nonzero()
+        rows = (index.starts[positions[which]] + self.stride * number)[:, None] + np.arange(
+            self.stride
+        )
+        taken = self._action.take(index, rows).astype(np.float32)
+        action = np.full((*valid[:, 1:].shape, *taken.shape[1:]), np.nan, np.float32)
+        action[which, number] = taken
+        finite = np.isfinite(action).all(-1)
         arrays = {
             "features": features,
             "valid": valid,
-            "action": np.where(finite[..., None], action[:, 1:], 0),
+            "action": np.where(finite[..., None], action, 0),
             "action_valid": finite,
             "episode": index.ids[positions],
         }

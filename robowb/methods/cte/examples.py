@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QUERIES', 'FOUND', 'write_examples']
 
-# %% ../../../nbs/methods/cte/examples.ipynb #0e541624
+# %% ../../../nbs/methods/cte/examples.ipynb #60406087
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,11 @@ import numpy as np
 
 from ...base.files import write_atomic
 from ...data.episodes import Episodes
-from . import clips
-from .network import CONTROLS
+from .clips import Clip
 from .probes import Seen
 from .retrieval import cosines
 
-# %% ../../../nbs/methods/cte/examples.ipynb #60e6de1b
+# %% ../../../nbs/methods/cte/examples.ipynb #a71433cd
 QUERIES, FOUND = 3, 3
 
 
@@ -26,11 +25,9 @@ def write_examples(seen: Seen, episodes: Episodes, media: Path) -> dict[str, lis
     """Write the clips. Returns, for `effect` and `task`, each query's files and captions."""
 
     def clip(name: str, number: int, step: int | None, similarity: float | None) -> list[str]:
-        episode = episodes.select([int(number)])[0]
-        span = (0, len(episode) - 1) if step is None else (int(step), int(step) + CONTROLS)
-        file = f"clips/{name}.png"
-        write_atomic(media / file, clips.filmstrip(episode, episodes.cameras[0], *span))
-        return [file, clips.caption(episode, *span, similarity)]
+        one = Clip(episodes.select([int(number)])[0], episodes.cameras[0], step, similarity)
+        write_atomic(media / (file := f"clips/{name}.png"), one.png())
+        return [file, str(one)]
 
     examples: dict[str, list[Any]] = {"effect": [], "task": []}
     for kind, queries, keys, ids, steps in [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CTE']
 
-# %% ../../../nbs/methods/cte/method.ipynb #91cada59
+# %% ../../../nbs/methods/cte/method.ipynb #50aacc40
 import functools
 import os
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ from ...engine.method import Method
 from ...engine.options import Options
 from ...engine.terms import Gather, Term
 from ...envs.collecting import collect
-from ...envs.collection import record_of
+from ...envs.collection import collected_in
 from ...envs.making import simulator
 from . import losses, probes
 from .encoders import USUAL, EncoderName, load_encoder, weights_digest
@@ -76,7 +76,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 _WARMUP = {"smoke": 0, "cpu": 50, "reference": 500}
 
-# %% ../../../nbs/methods/cte/method.ipynb #7891dedd
+# %% ../../../nbs/methods/cte/method.ipynb #e812141c
 class CTE(Method):
     """Task, phase and effect codes from whole episodes, as in Zeva's first stage."""
 
@@ -216,8 +216,7 @@ class CTE(Method):
         if self.action_convention == "bridge":
             check_bridge(self._statistics)
         # On the tabletop, an instruction's first word is its kind of task.
-        collected_in = (record_of(dataset.path) or {}).get("recipe", {}).get("env")
-        usual = int(collected_in == "tabletop")
+        usual = int(collected_in(dataset.path) == "tabletop")
         self._words = usual if self.task_words is None else self.task_words
 
         encoder, size = frame_encoder(), self.size or 0

@@ -23,7 +23,7 @@ from .model import EPISODES_AT_ONCE, TransitionEncoder
 from .network import CONTROLS, window_ends
 from .pairs import PairedEpisodes
 
-# %% ../../../nbs/methods/cte/probes.ipynb #2fc35e78
+# %% ../../../nbs/methods/cte/probes.ipynb #e5914f5e
 MOST_EPISODES, MOST_ROWS, CURVES_SHOWN = 1024, 4096, 24
 type Seen = dict[str, NDArray[Any]]
 
@@ -54,6 +54,7 @@ def _look(model: TransitionEncoder, batch: dict[str, Tensor], wrong: dict[str, T
     seen = {
         "code": episode_codes(out.task, valid),
         "task": batch["task"],
+        "episode": batch["episode"],
         "phase": out.phase[valid],
         "progress": progress(out.phase, valid)[valid],
         "share": place / (valid.sum(1) - 1).clamp(min=1)[owner],
@@ -96,7 +97,7 @@ def look_at(
     found = {}
     for (label, model), parts in zip(models.items(), zip(*batches, strict=True), strict=True):
         seen = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        found[label] = seen | _effects(model, seen) | {"episode": np.array(held_out._ids())[chosen]}
+        found[label] = seen | _effects(model, seen)
     return found
 
 

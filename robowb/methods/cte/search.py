@@ -5,46 +5,32 @@
 # %% auto #0
 __all__ = ['Sought', 'Similar', 'find_similar']
 
-# %% ../../../nbs/methods/cte/search.ipynb #1acc2884
+# %% ../../../nbs/methods/cte/search.ipynb #18590f67
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from ...base.display import Shown, picture
 from ...base.errors import BadInput
 from ...base.values import at_least, convert
 from ...data.episode import Episode
 from ...data.episodes import Episodes
-from . import clips
+from .clips import Clip
 from .codes import Codes
 from .network import CONTROLS
 
-# %% ../../../nbs/methods/cte/search.ipynb #4f86e4ab
+# %% ../../../nbs/methods/cte/search.ipynb #98e3bb9d
 Sought = Literal["task", "phase", "visual_key", "effect_pre", "effect_post"]
 type Encoded = tuple[Episode, Codes]
-
-
-@dataclass
-class _Clip:
-    episode: Episode
-    camera: str
-    step: int | None
-    similarity: float | None
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return (
-            (0, len(self.episode) - 1) if self.step is None else (self.step, self.step + CONTROLS)
-        )
 
 
 class Similar:
     """What was found, the nearest first. In a cell it shows the query's frames, and theirs."""
 
-    def __init__(self, query: _Clip, found: Sequence[_Clip]) -> None:
+    def __init__(self, query: Clip, found: Sequence[Clip]) -> None:
         self._clips = [query, *found]
         #: `episode` (the id), `step` for a moment, `similarity` (the cosine) and `instruction`.
         self.rows = pd.DataFrame(
@@ -54,15 +40,12 @@ class Similar:
             for clip in found
         )
 
-    def _captions(self) -> list[str]:
-        return [clips.caption(clip.episode, *clip.span, clip.similarity) for clip in self._clips]
-
     def __repr__(self) -> str:
-        return "\n".join(self._captions())
+        return "\n".join(map(str, self._clips))
 
     def _repr_html_(self) -> str:
-        strips = [clips.filmstrip(clip.episode, clip.camera, *clip.span) for clip in self._clips]
-        return clips.stacked(list(zip(strips, self._captions(), strict=True)))._repr_html_()
+        parts = [picture(clip.png(), str(clip), show_caption=True) for clip in self._clips]
+        return Shown("".join(f"<div>{part.html}</div>" for part in parts), "")._repr_html_()
 
 
 def _moments(codes: Codes, by: str | None) -> tuple[Sequence[int | None], Tensor]:
@@ -112,9 +95,9 @@ def find_similar(
     if not found:
         raise BadInput("No other episode has such a code. Give more episodes as among.")
     return Similar(
-        _Clip(asked, camera_of(asked._episodes), step, None),
+        Clip(asked, camera_of(asked._episodes), step, None),
         [
-            _Clip(episode, camera_of(episode._episodes), at, similarity)
+            Clip(episode, camera_of(episode._episodes), at, similarity)
             for similarity, at, episode in sorted(found, key=lambda one: -one[0])[:count]
         ],
     )

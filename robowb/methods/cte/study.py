@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['SEEDS', 'learning_runs', 'summary', 'required_figures']
 
-# %% ../../../nbs/methods/cte/study.ipynb #eaf743e0
+# %% ../../../nbs/methods/cte/study.ipynb #150c998a
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.compare import group_runs
+from ...analysis.compare import group_runs, worst_seed
 from .tables import action_table, effect_table, task_table
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/cte/study.ipynb #6fe40b04
+# %% ../../../nbs/methods/cte/study.ipynb #c90a8173
 SEEDS = (42, 43, 44)
 
 
@@ -48,6 +48,4 @@ def _figures(m: Mapping[str, float]) -> list[tuple[str, float, float]]:
 
 def required_figures(runs: Sequence[RunFolder]) -> list[tuple[str, float, float]]:
     """Each required figure's name, its measured value, and the least that it may be."""
-    seeds = [_figures(run.result["metrics"]) for run in runs if run.result]
-    worst = map(min, zip(*seeds, strict=True))
-    return [(f"{name}, worst seed", value, least) for name, value, least in worst]
+    return worst_seed(_figures(run.result["metrics"]) for run in runs if run.result)

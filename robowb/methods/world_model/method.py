@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLLAPSED_BELOW', 'RECOVERED_ABOVE', 'STEPS_TO_SPREAD', 'WorldModel']
 
-# %% ../../../nbs/methods/world_model/method.ipynb #1d2b4c02
+# %% ../../../nbs/methods/world_model/method.ipynb #93e23135
 import copy
 import math
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ from ...engine.contexts import Evaluation, Step
 from ...engine.learner import new_model
 from ...engine.method import Method
 from ...engine.terms import Gather, Term
-from ...envs.collection import record_of
+from ...envs.collection import collected_in
 from ...envs.making import simulator
 from . import judging, probes
 from .agreement import check_simulator
@@ -107,7 +107,7 @@ COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
 # A new ViT gives all frames nearly one embedding. It has the usual warm-up and so many steps more.
 STEPS_TO_SPREAD = 20
 
-# %% ../../../nbs/methods/world_model/method.ipynb #89b9ad38
+# %% ../../../nbs/methods/world_model/method.ipynb #4018c732
 class WorldModel(Method):
     """LeWorldModel on one camera of a dataset, judged by planning where there is a simulator."""
 
@@ -238,8 +238,8 @@ class WorldModel(Method):
 
     def goals(self, episodes: Episodes) -> Goals | None:
         """How plans are judged, if they can be. Override it for a simulator of your own."""
-        collected_in = (record_of(episodes.path) or {}).get("recipe", {}).get("env")
-        name: Any = self.env or (collected_in in get_args(EnvName) and collected_in)
+        source = collected_in(episodes.path)
+        name: Any = self.env or (source in get_args(EnvName) and source)
         return shipped_goals(name, episodes, self.state_column) if name else None
 
     def prepare(self) -> dict[str, Any]:

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['SEEDS', 'learning_runs', 'summary', 'required_figures']
 
-# %% ../../../nbs/methods/world_model/study.ipynb #02841b2c
+# %% ../../../nbs/methods/world_model/study.ipynb #3744fb32
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...analysis.compare import worst_seed
 from .tables import by_setting, embedding_table, success_table
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/world_model/study.ipynb #d01d952e
+# %% ../../../nbs/methods/world_model/study.ipynb #d2fba275
 SEEDS = (3072, 3073, 3074)
 type Metrics = Mapping[str, float]
 
@@ -41,12 +42,8 @@ def _figures(seeds: Sequence[Metrics], bare: Metrics) -> list[tuple[str, float, 
             ("no warning of a collapse", 1 - m["collapsed"], 1.0),
         ]
 
-    worst = [
-        (f"{name}, worst seed", value, least)
-        for name, value, least in map(min, zip(*map(of_one, seeds), strict=True))
-    ]
     return [
-        *worst,
+        *worst_seed(map(of_one, seeds)),
         ("without SIGReg: the warning of a collapse", bare["collapsed"], 1.0),
         ("without SIGReg: room for the deviation below 0.1", 0.1 - bare["embedding_std"], 0.0),
     ]
