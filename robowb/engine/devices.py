@@ -15,6 +15,7 @@ import torch
 
 from ..base.errors import BadInput
 from ..data.threads import threads
+from .convolutions import float32_convolutions
 from .memory import capped
 from .options import Options
 
@@ -83,6 +84,8 @@ def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
             undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             cudnn.benchmark = False
         if not options.devices:
+            if options.precision == "bf16":
+                undo.enter_context(float32_convolutions())
             yield torch.device("cpu")
             return
         device = torch.device("cuda", options.devices[rank])
