@@ -26,7 +26,7 @@ test: dev ## every check that CI runs
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 dev:
-	@scripts/setup.sh dev lerobot metaworld peers pusht transformers wan
+	@scripts/setup.sh dev lerobot metaworld peers peft pusht transformers wan
 
 cells: dev ## only the library notebooks' own cells
 	$(BIN)/nbdev-test --n-workers 2

@@ -115,7 +115,7 @@ class Run(RunFolder):
 
         return (state_line(self) + main_curves(self) + result_table(self))._repr_html_()
 
-# %% ../nbs/api.ipynb #1df5305a
+# %% ../nbs/api.ipynb #082f253f
 @contextlib.contextmanager
 def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
     """A progress bar, and in a cell live curves. Both follow the folder, whoever writes it."""
@@ -166,6 +166,7 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     steps=1000, batch_size=64 (the global batch), lr=1e-3, seed=0
     shards         micro-batches in each step; by default the first `nproc`
     schedule       "constant", "cosine" or "linear", after `warmup` (0) steps
+    lr_floor       0; the share of the peak rate that the schedule falls to
     clip           the largest gradient norm; none by default
     precision      "fp32" or "bf16"
     deterministic  False; True gives the same bits on any `nproc`

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parameter', 'read_cell', 'check_values', 'read_file']
 
-# %% ../../nbs/batch/parameters.ipynb #c6a4a3dc
+# %% ../../nbs/batch/parameters.ipynb #2e57519d
 import ast
 import io
 import re
@@ -16,12 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from ..base.errors import BadInput, check_names
 from ..base.values import convert
+from ..base.yaml_files import read_yaml
 
-# %% ../../nbs/batch/parameters.ipynb #d2f1b44d
+# %% ../../nbs/batch/parameters.ipynb #3cbcbc8d
 @dataclass(frozen=True)
 class Parameter:
     """One line of a parameters cell."""
@@ -33,7 +32,7 @@ class Parameter:
 
 
 _TYPE_NAMES: dict[str, Any] = {
-    kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict)
+    kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict, object)
 }
 _TYPE_NAMES |= {name: getattr(typing, name) for name in ("Any", "Literal", "Optional", "Union")}
 
@@ -110,34 +109,7 @@ def check_values(
     check_names(given, declared, f"{owner} has no parameter", advice)
     return {name: convert(name, value, declared[name].kind) for name, value in given.items()}
 
-# %% ../../nbs/batch/parameters.ipynb #1bfabdee
-class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar as text, and refuses a name that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
+# %% ../../nbs/batch/parameters.ipynb #91a551f7
 def read_file(path: Path) -> dict[str, Any]:
-    """The names and values in a YAML file."""
-    try:
-        with path.open("rb") as file:
-            content = yaml.load(file, _TextLoader)
-    except OSError as error:
-        raise BadInput(f"Cannot read the parameter file {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        raise BadInput(
-            f"{path} is not valid YAML. Write `name: value` lines, without tabs.\n{error}"
-        ) from None
-    if content and not isinstance(content, dict):
-        raise BadInput(f"{path} must hold one `name: value` on each line, such as `lr: 1e-3`.")
-    return content or {}
+    """The names and values in a parameter file."""
+    return read_yaml(path, "the parameter file", "lr: 1e-3")

@@ -31,15 +31,17 @@ from .pictures import Size
 from .store import Stored
 from .threads import threads
 
-# %% ../../nbs/data/features.ipynb #5a4d77f7
+# %% ../../nbs/data/features.ipynb #e5db73b9
 FRAMES_AT_ONCE = 32
-type Encode = Callable[[NDArray[np.uint8]], NDArray[Any]]
+type Encode = Callable[..., NDArray[Any]]
 
 
-def encode(encoder: nn.Module, frames: NDArray[np.uint8], device: str = "cpu") -> NDArray[Any]:
+def encode(
+    encoder: nn.Module, frames: NDArray[np.uint8], device: str = "cpu", *more: Any
+) -> NDArray[Any]:
     """An encoder's features for `(n, 3, height, width)` bytes. bf16 is widened, for NumPy."""
     with torch.no_grad():
-        features = encoder(torch.from_numpy(frames).to(device))
+        features = encoder(torch.from_numpy(frames).to(device), *more)
     if not isinstance(features, Tensor) or features.shape[:1] != frames.shape[:1]:
         raise BadInput(
             "The encoder must return one tensor, with a row for each frame. Wrap it in a module "
@@ -62,7 +64,7 @@ def encoder_digest(encoder: nn.Module) -> str:
     }
     return digest(re.sub(r" at 0x\w+", "", repr(encoder)), weights)
 
-# %% ../../nbs/data/features.ipynb #a2328761
+# %% ../../nbs/data/features.ipynb #d87078c6
 _resident: list[nn.Module] = []
 
 
@@ -70,19 +72,22 @@ def _settle(encoder: nn.Module) -> None:
     _resident.append(encoder)
 
 
-def _encode_there(frames: NDArray[np.uint8], device: str) -> NDArray[Any]:
-    return encode(_resident[0].to(device), frames, device)
+def _encode_there(frames: NDArray[np.uint8], device: str, *more: Any) -> NDArray[Any]:
+    return encode(_resident[0].to(device), frames, device, *more)
 
 
 @contextlib.contextmanager
 def encoding_on(encoder: nn.Module, devices: list[str]) -> Iterator[Encode]:
     """A function for any thread that encodes on a free device. A device starts when first used."""
+    if devices == ["cpu"]:
+        yield lambda frames, *more: encode(encoder, frames, "cpu", *more)
+        return
     free = queue.LifoQueue[tuple[Any, str]]()
 
-    def on_a_device(frames: NDArray[np.uint8]) -> NDArray[Any]:
+    def on_a_device(frames: NDArray[np.uint8], *more: Any) -> NDArray[Any]:
         pool, device = free.get()
         try:
-            features: NDArray[Any] = pool.submit(_encode_there, frames, device).result()
+            features: NDArray[Any] = pool.submit(_encode_there, frames, device, *more).result()
             return features
         finally:
             free.put((pool, device))
@@ -94,7 +99,7 @@ def encoding_on(encoder: nn.Module, devices: list[str]) -> Iterator[Encode]:
             )
         yield on_a_device
 
-# %% ../../nbs/data/features.ipynb #c5088b49
+# %% ../../nbs/data/features.ipynb #428ffaf7
 class Features(Frames):
     """What an encoder makes of each of a camera's frames. `weights` is its `encoder_digest`."""
 
@@ -158,8 +163,7 @@ class Features(Frames):
         return {"encoder": self.weights, "trial": digest(known)}
 
     def _get(self) -> Stored | str:
-        on_cpu = contextlib.nullcontext(lambda frames: encode(self.encoder, frames))
-        with on_cpu if self.devices == ["cpu"] else encoding_on(self.encoder, self.devices) as work:
+        with encoding_on(self.encoder, self.devices) as work:
             store = self._store(
                 "features",
                 f" through {type(self.encoder).__name__}",

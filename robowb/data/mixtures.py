@@ -5,26 +5,22 @@
 # %% auto #0
 __all__ = ['Mixture']
 
-# %% ../../nbs/data/mixtures.ipynb #9eb50a38
-import math
+# %% ../../nbs/data/mixtures.ipynb #3f8c25a0
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from ..base.errors import BadInput
-from ..base.files import digest, plain
+from ..base.files import digest
 from ..base.progress import shown
 from ..base.values import convert
-from .episodes import Episodes
 from .index import Ints
-from .order import scrambled, stream, turns_before
-from .sampled import Sampled
+from .weighted import Weighted
 from .windows import Windows
 
-# %% ../../nbs/data/mixtures.ipynb #f172a3c2
+# %% ../../nbs/data/mixtures.ipynb #cf06b072
 def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any, str]]:
     """What must be equal among the sources, and the remedy if it is not."""
     same = "Give all sources the same {}."
@@ -66,18 +62,8 @@ def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any
         traits["the fps"] = (windows.episodes.fps, remedy)
     return traits
 
-
-def _joined(parts: Sequence[Any], order: Ints) -> Any:
-    """Batches as one, with their samples put into `order`."""
-    if isinstance(parts[0], dict):
-        return {name: _joined([part[name] for part in parts], order) for name in parts[0]}
-    if isinstance(parts[0], list):
-        items = [item for part in parts for item in part]
-        return [items[number] for number in order]
-    return torch.cat(list(parts))[order]
-
-# %% ../../nbs/data/mixtures.ipynb #f69e2d59
-class Mixture(Sampled):
+# %% ../../nbs/data/mixtures.ipynb #862fcc36
+class Mixture(Weighted[Windows]):
     """Several `Windows` as one. A batch also has `source`, each sample's place in `sources`.
 
     Args:
@@ -101,19 +87,8 @@ class Mixture(Sampled):
             or not all(isinstance(s, Windows) for s in sources)
         ):
             raise BadInput("Mixture needs a list of robowb.Windows, one for each dataset.")
-        self.sources, self._pad, sizes = (
-            list(sources),
-            convert("pad", pad, bool),
-            list(map(len, sources)),
-        )
-        given = convert("weights", sizes if weights is None else plain(weights), list[float])
-        if len(given) != len(sizes) or min(given) < 0 or not sum(given):
-            raise BadInput(
-                f"weights is {given}. Give {len(sizes)} numbers, none below 0 and not all 0."
-            )
-        #: The sources' shares, which sum to 1.
-        self.weights: list[float] = [weight / math.fsum(given) for weight in given]
-        self._starts = np.cumsum([0, *sizes])
+        super().__init__(sources, weights)
+        self._pad = convert("pad", pad, bool)
         first, *others = (
             _traits(source, self._pad, convert("mixed_fps", mixed_fps, bool)) for source in sources
         )
@@ -129,53 +104,17 @@ class Mixture(Sampled):
             what: max(len(s._vectors[what].labels) for s in sources) for what in sources[0]._vectors
         }
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def indices(self, seed: int, step: int, batch_size: int) -> Ints:
-        """The samples of a step's batch, by the weights."""
-        before, after = (
-            turns_before(n * batch_size, self.weights, "mixture", seed) for n in (step, step + 1)
-        )
-        parts = [
-            self._starts[number]
-            + stream(before[number], after[number], len(source), "source", number, seed)
-            for number, source in enumerate(self.sources)
-            if after[number] > before[number]
-        ]
-        # Shuffled, so that no shard of the batch belongs to one source.
-        return np.concatenate(parts)[
-            np.argsort(scrambled(np.arange(batch_size), "shards", seed, step))
-        ]
-
     def _take_from(self, number: int, indices: Ints) -> dict[str, Any]:
-        batch = self.sources[number].take(indices - self._starts[number])
+        batch = super()._take_from(number, indices)
         for what, widest in self._widths.items() if self._pad else ():
             width = batch[what].shape[-1]
             batch[what] = functional.pad(batch[what], (0, widest - width))
             batch[f"{what}_dims"] = (torch.arange(widest) < width).expand(len(indices), -1)
-        return {**batch, "source": torch.full([len(indices)], number)}
-
-    def take(self, indices: Any) -> dict[str, Any]:
-        """The samples at `indices`, which count through the sources."""
-        indices = self._checked(indices)
-        source = np.searchsorted(self._starts, indices, "right") - 1
-        parts = [
-            self._take_from(number, indices[source == number])
-            for number in np.unique(source).tolist()
-        ]
-        batch: dict[str, Any] = _joined(parts, np.argsort(np.argsort(source, kind="stable")))
         return batch
 
     def digest(self) -> str:
         """Stands for the sources' content and their weights."""
         return digest([source.digest() for source in self.sources], self.weights, self._pad)
-
-    def _episodes(self) -> list[Episodes]:
-        return [source.episodes for source in self.sources]
-
-    def _ids(self) -> list[list[int]]:
-        return [source.episodes.ids for source in self.sources]
 
     def __repr__(self) -> str:
         return "\n".join(

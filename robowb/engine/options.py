@@ -16,7 +16,7 @@ from ..base.errors import BadInput, check_names
 from ..base.settings import WandbMode
 from ..base.values import at_least, convert, divisors, listed_names
 
-# %% ../../nbs/engine/options.ipynb #cb464a0c
+# %% ../../nbs/engine/options.ipynb #a4b894a5
 @dataclass(frozen=True)
 class Options:
     """The options of `fit`. `None` is replaced by a value that suits the run and the machine."""
@@ -28,6 +28,7 @@ class Options:
     shards: int | None = None
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     warmup: int = 0
+    lr_floor: float = 0.0
     clip: float | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
     deterministic: bool = False
@@ -58,6 +59,7 @@ class Options:
         names += ["precision", "deterministic"]
         # Under a constant rate, more steps only continue the run. A decay is stretched by them.
         names += [] if self.schedule == "constant" else ["steps"]
+        names += ["lr_floor"] if self.lr_floor and self.schedule != "constant" else []
         # The number of threads changes the order of float sums.
         names += ["threads"] if self.deterministic else []
         return {name: getattr(self, name) for name in names}
@@ -65,7 +67,7 @@ class Options:
 
 OPTION_TYPES = get_type_hints(Options)
 
-# %% ../../nbs/engine/options.ipynb #3b6242da
+# %% ../../nbs/engine/options.ipynb #9c1b38c6
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given, each checked by itself. `None` counts as not given."""
     check_names(given, OPTION_TYPES, "fit has no option")
@@ -79,6 +81,10 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     at_least(0, **{name: read.get(name) for name in natural})
     if read.get("clip", 1) <= 0:
         raise BadInput(f"clip is {read['clip']}. Give a norm above 0, or None for no clipping.")
+    if not 0 <= read.get("lr_floor", 0) <= 1:
+        raise BadInput(
+            f"lr_floor is {read['lr_floor']}. Give a share of the peak rate, such as 0.025."
+        )
     if read.get("max_minutes", 1) <= 0:
         raise BadInput(
             f"max_minutes is {read['max_minutes']}. Give a time above 0, or None for no limit."

@@ -10,11 +10,11 @@ import math
 
 from .options import Options
 
-# %% ../../nbs/engine/schedule.ipynb #c9d7deb8
+# %% ../../nbs/engine/schedule.ipynb #4eaa5c83
 def lr_factor(step: int, options: Options) -> float:
     """The factor for the update that follows `step` finished ones."""
     if step < options.warmup:
         return (step + 1) / options.warmup
     left = (options.steps - step) / (options.steps - options.warmup)
     shapes = {"constant": 1.0, "linear": left, "cosine": math.sin(left * math.pi / 2) ** 2}
-    return shapes[options.schedule]
+    return shapes[options.schedule] + (1 - shapes[options.schedule]) * options.lr_floor

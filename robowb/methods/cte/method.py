@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CTE']
 
-# %% ../../../nbs/methods/cte/method.ipynb #50aacc40
+# %% ../../../nbs/methods/cte/method.ipynb #e01c6667
 import functools
 import os
 from collections.abc import Mapping
@@ -30,12 +30,13 @@ from ...engine.contexts import Evaluation, Step
 from ...engine.learner import new_model
 from ...engine.method import Method
 from ...engine.options import Options
+from ...engine.pretrained import weights_digest
 from ...engine.terms import Gather, Term
 from ...envs.collecting import collect
 from ...envs.collection import collected_in
 from ...envs.making import simulator
 from . import losses, probes
-from .encoders import USUAL, EncoderName, load_encoder, weights_digest
+from .encoders import USUAL, EncoderName, load_encoder
 from .examples import write_examples
 from .model import MAY_STAY_UNTRAINED, TransitionEncoder
 from .network import STRIDE, Network
