@@ -5,12 +5,14 @@ import sys
 import pytest
 import torch
 from commands import call, weights_of
+from robots import observation, saved_vlm, two_robots
 from toys import Encoder, Everything, Line
 
 import robowb
 from robowb.data.example import example
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE, Codes
+from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
 pytestmark = pytest.mark.gpu
@@ -171,3 +173,24 @@ def test_the_transition_encoder_trains_in_bf16_and_encodes_on_a_gpu_as_on_the_cp
     stream, given = model.stream(), zip(episode.frames(), [None, *episode.action], strict=False)
     for codes in (model.encode(episode), Codes.join(stream.step(*one) for one in given)):
         torch.testing.assert_close(vars(codes), vars(run.load().encode(episode)), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"backbone": "frozen"},
+        {"backbone": "lora", "vlm_native": True, "head": "flow"},
+        {"backbone": "whole", "activation_checkpointing": True, "use_demo_conditioning": True},
+    ],
+    ids=lambda config: config["backbone"],
+)
+def test_the_vla_trains_in_bf16_and_acts_on_a_gpu_as_on_the_cpu(config, tmp_path):
+    config = config | {"datasets": two_robots(tmp_path), "lm_model_name": saved_vlm(tmp_path / "m")}
+    method = VLA(preset="smoke", image_size=16, staleness_start_step=2, **config)
+    run = robowb.fit(method, device="cuda", precision="bf16", nproc=1)
+    assert run.result["metrics"]["arm_action_error"] > 0
+
+    noise = torch.randn(4, 2)
+    on_cpu, on_gpu = (run.load().to(own).actor("arm", background=True) for own in ("cpu", "cuda"))
+    actions = [actor.select_action(observation(), noise) for actor in (on_cpu, on_gpu)]
+    assert actions[1] == pytest.approx(actions[0], abs=2)

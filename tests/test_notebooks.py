@@ -16,6 +16,7 @@ from robowb.engine.method import declared_fields
 from robowb.engine.options import OPTION_TYPES
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE
+from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
 EVERY = [path for kind in ("train", "reports", "templates") for path in shipped(kind).values()]
@@ -41,7 +42,7 @@ def test_training_notebooks_run_at_smoke_size(name):
 
 
 # A report that needs other runs than the demo's is run in its method's tests.
-@pytest.mark.parametrize("name", sorted(shipped("reports").keys() - {"cte", "world_model"}))
+@pytest.mark.parametrize("name", sorted(shipped("reports").keys() - {"cte", "vla", "world_model"}))
 def test_report_notebooks_run_on_the_runs_folder(name, demo_runs, monkeypatch):
     monkeypatch.setenv("ROBOWB_RUNS_DIR", str(demo_runs))
     call(PAPERMILL, shipped("reports")[name], "out.ipynb")
@@ -64,7 +65,7 @@ def test_papermill_reads_the_parameters_that_robowb_does(path):
 
 
 @pytest.mark.parametrize(
-    "name, cls", [("babyai", BabyAI), ("cte", CTE), ("world_model", WorldModel)]
+    "name, cls", [("babyai", BabyAI), ("cte", CTE), ("vla", VLA), ("world_model", WorldModel)]
 )
 def test_a_notebook_offers_every_field_and_option_with_its_default(name, cls):
     declared = open_notebook(name).parameters

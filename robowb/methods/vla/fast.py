@@ -13,18 +13,17 @@ from torch.nn import functional
 from .design import SLOTS, STATE, Design
 from .slow import LARGEST, Batch, pictures_of
 
-# %% ../../../nbs/methods/vla/fast.ipynb #b1501671
+# %% ../../../nbs/methods/vla/fast.ipynb #f505c6e2
 _LARGEST_GRID = 16
 
 
 def keypoints(maps: Tensor) -> Tensor:
     """For each of `(..., K, side, side)` maps its expected x and y, from -1 to 1."""
     line = torch.linspace(-1, 1, maps.shape[-1], device=maps.device)
-    with torch.autocast(maps.device.type, enabled=False):
-        places = torch.cartesian_prod(line, line).flip(1)
-        return (maps.float().flatten(-2).softmax(-1) @ places).flatten(-2)
+    weights = maps.float().contiguous().flatten(-2).softmax(-1).view(maps.shape)
+    return (torch.stack([weights.sum(-2), weights.sum(-1)], -2) * line).sum(-1).flatten(-2)
 
-# %% ../../../nbs/methods/vla/fast.ipynb #8e05720b
+# %% ../../../nbs/methods/vla/fast.ipynb #75122669
 class Eyes(nn.Module):
     """Both cameras go through the same layers, each with a FiLM of its own."""
 
@@ -43,11 +42,15 @@ class Eyes(nn.Module):
 
     def forward(self, pictures: Tensor, latents: Tensor) -> tuple[Tensor, Tensor]:
         """Keypoints and mean features `(B, 2, 3 * channels)`, and the maps of features."""
-        pixels = pictures.flatten(0, 1).contiguous(memory_format=torch.channels_last) / 127.5 - 1
+        pixels = pictures.flatten(0, 1).contiguous(memory_format=torch.channels_last).float()
+        # Around its own mean, so that a plain background is 0 and pale things stand out.
+        pixels = (pixels - pixels.mean((2, 3), keepdim=True)) / 32
         film = self.film(latents.flatten(1)).reshape(len(pixels), 4, -1, 1, 1).unbind(1)
         features = torch.addcmul(film[0], self.stem(pixels), 1 + film[1]).relu()
         features = torch.addcmul(film[2], self.mix(features), 1 + film[3]).relu()
-        found = torch.cat([keypoints(self.maps(features)), features.float().mean((2, 3))], 1)
+        found = torch.cat(
+            [2 * keypoints(3 * self.maps(features)), features.float().mean((2, 3))], 1
+        )
         return found.unflatten(0, pictures.shape[:2]), features.unflatten(0, pictures.shape[:2])
 
 # %% ../../../nbs/methods/vla/fast.ipynb #ccf79243

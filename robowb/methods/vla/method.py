@@ -34,7 +34,7 @@ from .samples import Mixed
 from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
-# %% ../../../nbs/methods/vla/method.ipynb #b2077e52
+# %% ../../../nbs/methods/vla/method.ipynb #f2a0692a
 class VLA(Method):
     """One policy for many robots: a slow vision-language path, and a fast one that acts."""
 
@@ -149,8 +149,8 @@ class VLA(Method):
                 "support_other_task chooses demonstrations. Turn use_demo_conditioning on too.",
             ),
             (
-                self.lm_model_name == SCRATCH and (self.image_size or 0) % 4,
-                f"image_size is {self.image_size}. For the small backbone choose a multiple of 4.",
+                self.lm_model_name == SCRATCH and (self.image_size or 0) % 2,
+                f"image_size is {self.image_size}. For the small backbone choose an even one.",
             ),
         ]:
             if wrong:
@@ -220,7 +220,9 @@ class VLA(Method):
 
     def build_optimizer(self, model: Policy, lr: float) -> torch.optim.AdamW:
         groups = model._parameter_groups(lr, self.backbone_lr_mult or 0)
-        return torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=self.weight_decay)
+        return torch.optim.AdamW(
+            groups, betas=(0.9, 0.95), weight_decay=self.weight_decay, fused=True
+        )
 
     def loss(self, model: Policy, batch: dict[str, Any], step: Step) -> dict[str, Any]:
         stale = "stale" in batch and step.number >= (self.staleness_start_step or 0)

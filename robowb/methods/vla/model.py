@@ -27,9 +27,9 @@ from .slow import Batch, SlowPath
 from .spatial import spatial_distance
 from .vlms import Loaded
 
-# %% ../../../nbs/methods/vla/model.ipynb #f086f765
+# %% ../../../nbs/methods/vla/model.ipynb #7848caf4
 class Policy(nn.Module):
-    """What `run.load()` gives. `actor` drives a robot, and `save_pretrained` exports for LeRobot."""
+    """What `run.load()` gives. `actor` drives a robot, and `save_pretrained` exports it."""
 
     def __init__(self, design: Design, robots: Sequence[Robot], vlm: Loaded | None = None) -> None:
         super().__init__()

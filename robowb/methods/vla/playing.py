@@ -28,7 +28,7 @@ from .model import Policy
 from .opening import simulator_cameras
 from .source import Source
 
-# %% ../../../nbs/methods/vla/playing.ipynb #ef5a05d3
+# %% ../../../nbs/methods/vla/playing.ipynb #ef73af19
 EPISODES_ON_THE_CURVE = 32
 
 
@@ -54,7 +54,7 @@ def check_playable(source: Source) -> None:
         for what in {"state": theirs["state"]} if source.canonical else theirs:
             if source.width(what) and theirs[what] != (source.width(what),):
                 raise BadInput(
-                    f"The {what} of {source.opened.name} has {source.width(what)} numbers, and that "
+                    f"The {what} of {source.opened.name} is {source.width(what)} wide, and that "
                     f"of {env.name} the shape {list(theirs[what] or ())}. Choose the entry's "
                     f"{what} columns or options to match, or leave its simulator out."
                 )

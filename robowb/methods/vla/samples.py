@@ -23,7 +23,7 @@ from .source import Source
 from .spatial import Labelled, Taught
 from .support import Support
 
-# %% ../../../nbs/methods/vla/samples.ipynb #8ba359fb
+# %% ../../../nbs/methods/vla/samples.ipynb #49e345de
 @dataclass
 class Extras:
     """What a source's samples get besides its rows. The shapes are those of the whole mixture."""
@@ -48,11 +48,11 @@ class Samples(Sampled):
     def _hidden(self, rows: Ints) -> dict[str, Any]:
         return self.extras.readings.take(rows, self.extras.tokens) if self.extras.readings else {}
 
-    def _stale(self, rows: Ints, probability: float) -> dict[str, Any]:
+    def _stale(self, rows: Ints, probability: float, rng: np.random.Generator) -> dict[str, Any]:
         source, fps = self.source, self.source.episodes.fps or 1
         oldest = int(source.design.staleness_max_s * fps + 1e-6)
-        back = np.random.randint(min(1, oldest), oldest + 1, len(rows))
-        back = np.minimum(back * (np.random.rand(len(rows)) < probability), source.steps[rows])
+        back = rng.integers(min(1, oldest), oldest + 1, len(rows))
+        back = np.minimum(back * (rng.random(len(rows)) < probability), source.steps[rows])
         age = torch.from_numpy(back / fps).float()
         return source.pictures(rows - back) | self._hidden(rows - back) | {"age": age}
 
@@ -67,10 +67,12 @@ class Samples(Sampled):
         """A batch. What is random in it comes from NumPy's global generator."""
         rows, extras = self.rows[self._checked(indices)], self.extras
         batch = self.source.read(rows) | self._hidden(rows)
+        # Drawn in any case, so that turning staleness on changes no other draw.
+        seed = np.random.randint(2**32)
         if extras.support:
             batch["support"] = extras.support.examples(extras.support.draw(rows))
         if extras.staleness_prob is not None and self.part is self.source.train:
-            batch["stale"] = self._stale(rows, extras.staleness_prob)
+            batch["stale"] = self._stale(rows, extras.staleness_prob, np.random.default_rng(seed))
         return batch | (self._labels(rows, extras.label_shape) if extras.label_shape else {})
 
     def digest(self) -> str:
