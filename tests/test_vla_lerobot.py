@@ -13,7 +13,7 @@ from robots import fit, observation, saved_vlm, two_robots
 
 import robowb
 
-PLUGIN = "--policy.discover_packages_path=robowb.methods.vla.lerobot"
+PLUGIN = "--discover_packages_path=robowb.methods.vla.lerobot"
 
 
 def loaded(folder):
@@ -73,7 +73,7 @@ def test_lerobot_eval_plays_pusht_and_lerobot_train_goes_on_from_an_export():
     camera = robowb.open_dataset(data).cameras[0]
     folder = model.save_pretrained("start", cameras={camera: camera})
     words = ["--dataset.repo_id=lab/pusht", f"--dataset.root={data}", "--output_dir=tuned"]
-    words += ["--steps=2", "--batch_size=2", "--num_workers=0"]
+    words += ["--steps=2", "--batch_size=2", "--num_workers=0", "--trackio.enable=false"]
     call(tools / "lerobot-train", PLUGIN, f"--policy.path={folder}", *words)
     tuned = loaded("tuned/checkpoints/last/pretrained_model")[0].model
     assert 0 < (tuned.head.out.bias - model.head.out.bias).abs().max() < 1e-3

@@ -24,7 +24,12 @@ def test_frankas_targets_give_the_motions_that_it_records_and_its_gripper_starts
     recorded = Table(
         "motion", "action.delta_eef_position", 1, "action.delta_eef_quaternion", "quat_wxyz"
     )
-    np.testing.assert_allclose(ours[1:, :6], motions(NAMES[1], recorded)[1:, :6], atol=1e-5)
+    theirs = motions(NAMES[1], recorded)[1:]
+    np.testing.assert_allclose(ours[1:, 3:6], theirs[:, 3:6], atol=1e-9)
+    # It records the transform from one pose to the next, whose rotation is about the base.
+    before = robowb.open_dataset(real(NAMES[1]))[0]["action.eef_position"][:-1]
+    after = Rotation.from_rotvec(theirs[:, 3:6]).apply(before.copy()) + theirs[:, :3]
+    np.testing.assert_allclose(ours[1:, :3], after - before, atol=1e-6)
     assert ours[0, 6] == 1 and set(ours[:, 6]) == {0, 1}
 
 

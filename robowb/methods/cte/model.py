@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EPISODES_AT_ONCE', 'MAY_STAY_UNTRAINED', 'TransitionEncoder']
 
-# %% ../../../nbs/methods/cte/model.ipynb #0e50db48
+# %% ../../../nbs/methods/cte/model.ipynb #bd2b2f61
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,8 +25,8 @@ from ...data.generators import borrowed_generators
 from ...data.opening import open_dataset
 from ...data.pictures import given_pictures
 from ...data.whole import WholeEpisodes
+from ...engine.pretrained import weights_digest
 from .codes import Codes
-from .encoders import weights_digest
 from .export import write_codes
 from .network import CONTROLS, STRIDE, Network, Outputs, unit
 from .scaling import Controls, Standardizer

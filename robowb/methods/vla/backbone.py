@@ -19,7 +19,7 @@ from ...engine.pretrained import weights_digest
 from .design import Design
 from .vlms import Loaded, load_vlm
 
-# %% ../../../nbs/methods/vla/backbone.ipynb #b26b0eaa
+# %% ../../../nbs/methods/vla/backbone.ipynb #2ea72046
 def _qwen_patches(pixels: Tensor, config: Any) -> dict[str, Tensor]:
     """Patches in the order in which they are merged, each repeated as a still video."""
     side, merged, frames = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
@@ -44,7 +44,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.design, (self.vlm, self.words, self.scaling) = design, loaded or load_vlm(design)
         self.known: dict[Any, Any] = {}
-        self.register_load_state_dict_post_hook(_forget)
+        self.register_load_state_dict_post_hook(_forget)  # type: ignore[no-untyped-call]
         self._takes = set(inspect.signature(self.vlm.forward).parameters)
         self.width: int = self.vlm.get_input_embeddings().embedding_dim
         self._image_id = self.vlm.config.image_token_id
@@ -60,7 +60,7 @@ class Backbone(nn.Module):
             lora = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
             peft.inject_adapter_in_model(lora, self.vlm)
         if design.activation_checkpointing and not self.frozen:
-            self.vlm.gradient_checkpointing_enable({"use_reentrant": False})
+            self.vlm.activation_checkpointing_enable({"use_reentrant": False})
 
     def _pixels(self, pictures: Tensor) -> dict[str, Tensor]:
         mean, std = torch.tensor(self.scaling, device=pictures.device)[..., None, None]

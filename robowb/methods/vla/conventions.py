@@ -21,7 +21,7 @@ from ...data.episodes import Episodes
 from ...data.statistics import Floats
 from .motions import WIDTH, between
 
-# %% ../../../nbs/methods/vla/conventions.ipynb #a5fbc2b2
+# %% ../../../nbs/methods/vla/conventions.ipynb #d012c07c
 @dataclass(frozen=True)
 class Table:
     """Columns, which may be cut as in `action[:3]`, and how to read them."""
@@ -46,6 +46,7 @@ TABLES = {
         rotation_as="euler_xyz",
         gripper="action[6:]",
     ),
+    # Its `delta_eef_position` has the rotation about the base in it, so the targets are used.
     "franka_robotiq": Table(
         rows="target",
         position="action.eef_position",

@@ -23,7 +23,7 @@ from .robots import Robot
 from .source import Source, in_slots, padded
 from .support import Support
 
-# %% ../../../nbs/methods/vla/embodiment.ipynb #e73f95db
+# %% ../../../nbs/methods/vla/embodiment.ipynb #5312a3ae
 def _checksums(tasks: Sequence[str]) -> Tensor:
     return torch.tensor([zlib.crc32(task.encode()) for task in tasks])
 
@@ -94,7 +94,7 @@ class Embodiment(nn.Module):
         if not (width := self.robot.state_width):
             return torch.zeros(count, 0, device=device)
         given = given if isinstance(given, Tensor) else np.array([] if given is None else given)
-        state = torch.atleast_2d(torch.as_tensor(given, dtype=torch.float32, device=device))
+        state: Tensor = torch.atleast_2d(torch.as_tensor(given, dtype=torch.float32, device=device))
         if state.shape != (count, width) or not state.isfinite().all():
             raise BadInput(
                 f"The state of {self.robot.name} is {width} finite numbers for each picture. The "

@@ -34,7 +34,7 @@ from .samples import Mixed
 from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
-# %% ../../../nbs/methods/vla/method.ipynb #f2a0692a
+# %% ../../../nbs/methods/vla/method.ipynb #7bd15a0c
 class VLA(Method):
     """One policy for many robots: a slow vision-language path, and a fast one that acts."""
 
@@ -243,7 +243,8 @@ class VLA(Method):
 
     def evaluate(self, model: Policy, evaluation: Evaluation) -> dict[str, float]:
         """Action errors on held-out episodes, and success where there is a simulator."""
-        mixing, metrics, chunks, arenas, rates = self._mixing, {}, {}, {}, []
+        mixing, metrics, chunks = self._mixing, dict[str, float](), dict[str, Any]()
+        arenas, rates = {}, []
         for samples in mixing.held_out.sources if mixing.held_out else ():
             errors, drawn = action_errors(model, samples, evaluation, self.eval_samples)
             metrics |= errors

@@ -80,7 +80,7 @@ def followed(body: Body, state: Tensor, motions: Tensor, fps: float) -> Tensor:
         actions.append(np.column_stack([commands, 1 - 2 * motion[:, 6]]))
     return torch.from_numpy(np.stack(actions, 1))
 
-# %% ../../../nbs/methods/vla/playing.ipynb #3bdc4907
+# %% ../../../nbs/methods/vla/playing.ipynb #a6c98bc9
 def _player(
     policy: Policy,
     source: Source,
@@ -124,7 +124,7 @@ def played(
     for kind, env in arenas(source).items():
         players = {"policy": _player(policy, source, env)}
         if evaluation.final and isinstance(env, Tabletop):
-            blind = simulator(env, cameras=[])
+            blind: Any = simulator(env, cameras=[])
             other = functools.cache(functools.partial(other_instruction, blind))
             players["swapped"] = _player(policy, source, env, told=other)
         for age in ages if evaluation.final and source.fps else ():

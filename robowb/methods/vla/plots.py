@@ -21,7 +21,7 @@ from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels,
 from .design import SLOTS
 from .tables import NO_SIMULATOR, arenas, rate
 
-# %% ../../../nbs/methods/vla/plots.ipynb #398e2f44
+# %% ../../../nbs/methods/vla/plots.ipynb #67679e53
 MOST_SOURCES = 14
 
 
@@ -94,7 +94,12 @@ def plot_chunks(groups: Groups) -> Plot | Shown:
             for chunk in found["chunks"]:
                 for key, colour in [("true", GREY), ("predicted", COLOURS[1])]:
                     values = np.array(chunk[key], float)[:, column]
-                    style = {"color": colour, "marker": "o", "markersize": 3, "markevery": [0]}
+                    style: dict[str, Any] = {
+                        "color": colour,
+                        "marker": "o",
+                        "markersize": 3,
+                        "markevery": [0],
+                    }
                     (lines[f"{key} chunk"],) = axis.plot(chunk["steps"], values, **style)
             _title(axis, f"{name}, dimension {found['dimensions'][column]}")
             axis.set_xlabel("step of the episode", fontsize=9)
@@ -108,7 +113,7 @@ def _bounds(found: Any) -> Any:
     value, low, high = 100 * np.reshape(found, (-1, 3)).T
     return np.abs([value - low, high - value])
 
-# %% ../../../nbs/methods/vla/plots.ipynb #e80e68ea
+# %% ../../../nbs/methods/vla/plots.ipynb #888a16e5
 def plot_success(groups: Groups) -> Plot | Shown:
     """A panel for each kind of task, with a bar for each body and each group."""
     if not (played := list(arenas(groups))):
@@ -131,7 +136,7 @@ def plot_success(groups: Groups) -> Plot | Shown:
             ("random actions", "random_", "o"),
         ]:
             if control := rate(arena.runs, prefix + arena.metric):
-                style = {
+                style: dict[str, Any] = {
                     "color": "white",
                     "markeredgecolor": "black",
                     "clip_on": False,

@@ -18,7 +18,7 @@ from .backbone import Backbone
 from .design import SLOTS, Design
 from .robots import SCALES, Robot
 
-# %% ../../../nbs/methods/vla/slow.ipynb #ae1b2d8f
+# %% ../../../nbs/methods/vla/slow.ipynb #d304f1fc
 type Batch = Mapping[str, Any]
 # Scaled values are cut off here. A joint that hardly moved in training has a tiny scale.
 LARGEST = 5.0
@@ -41,7 +41,7 @@ def _numbers_of(batch: Batch) -> Tensor:
 
 
 class Readout(nn.Module):
-    """Each query attends to the tokens that are not all zero."""
+    """Each query attends to the tokens that are not all zero, by their content and their place."""
 
     def __init__(self, inputs: int, count: int, width: int) -> None:
         super().__init__()
@@ -51,6 +51,8 @@ class Readout(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         keys, values = self.read(hidden).chunk(2, -1)
+        rates = torch.logspace(0, -2, keys.shape[2], device=keys.device)
+        keys = keys + torch.outer(torch.arange(keys.shape[1]).to(rates), rates).cos()
         scores = (self.queries @ keys.mT).float() / self.queries.shape[1] ** 0.5
         weights = scores.where(hidden.any(-1)[:, None], -torch.inf).softmax(-1)
         latents: Tensor = self.out(weights @ values)
@@ -105,7 +107,7 @@ class Body(nn.Module):
             body = body + self.demonstration(torch.cat([seen, _numbers_of(batch)], -1)).mean(1)
         return body
 
-# %% ../../../nbs/methods/vla/slow.ipynb #dd6c30cc
+# %% ../../../nbs/methods/vla/slow.ipynb #fb5b7a5e
 class SlowPath(nn.Module):
     """A batch's latent tokens and then its body's, as `(B, n_latents + 1, latent_width)`."""
 
@@ -121,8 +123,9 @@ class SlowPath(nn.Module):
     def _hidden(self, batch: Batch) -> Tensor:
         backbone = self.backbone
         if "hidden" in batch and batch["hidden_of"][0] == backbone.digest():
-            return batch["hidden"].float()  # type: ignore[no-any-return]
-        if "hidden" in batch and backbone.known.setdefault("warned", batch) is batch:
+            cached: Tensor = batch["hidden"]
+            return cached.float()
+        if "hidden" in batch and "warned" not in backbone.known:
             backbone.known["warned"] = True
             note(
                 "Warning: the backbone has other weights than lm_model_name, whose states were "

@@ -50,7 +50,7 @@ def need_fps(episodes: Episodes, purpose: str) -> float:
         )
     return episodes.fps
 
-# %% ../../../nbs/methods/vla/source.ipynb #985f3afd
+# %% ../../../nbs/methods/vla/source.ipynb #ebbf36e5
 def _canonical(
     episodes: Episodes, table: Table, kinematics: Kinematics, ratio: float, chunk: int
 ) -> tuple[Stored, str]:
@@ -79,7 +79,7 @@ def _canonical(
         return stored, made_from
     starts = np.full(len(lengths), -1)
     starts[positions] = episodes.lengths.cumsum() - episodes.lengths
-    rows = [piece.astype(np.float32) for own in positions for piece in store.produce(own)]
+    rows = [piece.astype(np.float32) for own in positions.tolist() for piece in store.produce(own)]
     return Stored(np.concatenate(rows), starts), made_from
 
 # %% ../../../nbs/methods/vla/source.ipynb #a89f724f

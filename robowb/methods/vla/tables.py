@@ -31,7 +31,7 @@ def rate(runs: Sequence[RunFolder], name: str) -> Interval | None:
     _, least, most = success_interval(mean, results[0][f"{name}_episodes"])
     return Interval(mean, max(0, np.fmin(low, least)), min(1, np.fmax(high, most)))
 
-# %% ../../../nbs/methods/vla/tables.ipynb #e225d31c
+# %% ../../../nbs/methods/vla/tables.ipynb #27b3c317
 class Arena(NamedTuple):
     """A group of runs in one simulator. `ages` has the prefix of the metrics for each age."""
 
@@ -117,8 +117,8 @@ def error_table(groups: Groups) -> Shown:
 
 def sources_table(rows: Sequence[dict[str, Any]]) -> Shown:
     """The rows of `VLA.sources`."""
-    order = ("source", "id", "share", "episodes", "samples", "held out")
-    order += ("cameras", "state", "action", "Hz")
+    order = ["source", "id", "share", "episodes", "samples", "held out"]
+    order += ["cameras", "state", "action", "Hz"]
     return table(
         [{key: row[key] for key in order} | {"share": f"{row['share']:.1%}"} for row in rows]
     )

@@ -25,11 +25,10 @@ from ..model import Policy
 from ..robots import Robot
 from ..vlms import Loaded, load_vlm, save_without_weights
 
-# %% ../../../../nbs/methods/vla/lerobot/policy.ipynb #697abf8f
+# %% ../../../../nbs/methods/vla/lerobot/policy.ipynb #7625aaac
 EXPORT_FORMAT, _BACKBONE = 1, "backbone"
 
 
-@PreTrainedConfig.register_subclass("robowb_vla")
 @dataclass
 class RobowbVLAConfig(PreTrainedConfig):  # type: ignore[misc]
     """The first five can be set on LeRobot's command lines, as in `--policy.background=true`."""
@@ -85,7 +84,7 @@ def make_robowb_vla_pre_post_processors(config: RobowbVLAConfig, dataset_stats: 
     """LeRobot's usual processors, which scale nothing here."""
     return make_default_pre_post_processors(config)
 
-# %% ../../../../nbs/methods/vla/lerobot/policy.ipynb #0e218247
+# %% ../../../../nbs/methods/vla/lerobot/policy.ipynb #6093bff2
 class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
     """One robot of a trained policy. `from_pretrained` loads what `save_pretrained` wrote."""
 
@@ -98,7 +97,8 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
             design, where = Design(**config.design), {"revision": config.pretrained_revision}
             vlm = load_vlm(design, str(config.pretrained_path), subfolder=_BACKBONE, **where)
             model = Policy(design, [Robot(**config.robot)], vlm)
-        self.model, self._actor = model, None
+        self.model = model
+        self._actor: Actor | None = None
 
     def _save_pretrained(self, save_directory: Path) -> None:
         super()._save_pretrained(save_directory)
