@@ -13,12 +13,12 @@ from ...analysis.compare import group_runs, worst_seed
 from .tables import age_table, success_table
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/vla/study.ipynb #bdf51111
-SEEDS = (42, 43, 44)
+# %% ../../../nbs/methods/vla/study.ipynb #4d588789
+SEEDS = (42, 43)
 
 
 def learning_runs() -> dict[str, dict[str, Any]]:
-    """Three seeds, by folder name."""
+    """Two seeds, by folder name. With a core each, they end within half an hour."""
     return {f"seed-{seed}": {"seed": seed} for seed in SEEDS}
 
 

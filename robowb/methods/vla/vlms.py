@@ -50,7 +50,7 @@ class Words:
             self._known[text] = ids or [0] * bool(text.strip())
         return list(self._known[text])
 
-# %% ../../../nbs/methods/vla/vlms.ipynb #3527ff06
+# %% ../../../nbs/methods/vla/vlms.ipynb #03c59063
 class Loaded(NamedTuple):
     """A model without its language head, its words, and the mean and deviation of its pixels."""
 
@@ -64,7 +64,7 @@ def _scratch(design: Design) -> Loaded:
 
     size, sizes = design.image_size, {"hidden_size": 64, "intermediate_size": 128}
     vision = {"num_hidden_layers": 0, "image_size": size, "patch_size": size // 2}
-    text = {"model_type": "llama", "num_hidden_layers": design.lm_layers or 2, "pad_token_id": 0}
+    text = {"model_type": "llama", "num_hidden_layers": design.lm_layers or 1, "pad_token_id": 0}
     config = SmolVLMConfig(
         vision_config=sizes | vision | {"num_attention_heads": 2},
         text_config=sizes | text | {"num_attention_heads": 2, "vocab_size": _BUCKETS + 2},
