@@ -2608,6 +2608,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                    'robowb.methods.vla.lerobot.policy.make_robowb_vla_pre_post_processors': ( 'methods/vla/lerobot/policy.html#make_robowb_vla_pre_post_processors',
                                                                                                                               'robowb/methods/vla/lerobot/policy.py')},
             'robowb.methods.vla.method': { 'robowb.methods.vla.method.VLA': ('methods/vla/method.html#vla', 'robowb/methods/vla/method.py'),
+                                           'robowb.methods.vla.method.VLA.__getstate__': ( 'methods/vla/method.html#vla.__getstate__',
+                                                                                           'robowb/methods/vla/method.py'),
                                            'robowb.methods.vla.method.VLA.__init__': ( 'methods/vla/method.html#vla.__init__',
                                                                                        'robowb/methods/vla/method.py'),
                                            'robowb.methods.vla.method.VLA._check': ( 'methods/vla/method.html#vla._check',

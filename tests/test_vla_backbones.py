@@ -1,5 +1,7 @@
 """The adapter on real families of vision-language models, frozen, whole and with LoRA."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -85,7 +87,8 @@ def test_a_backbone_trains_whole_or_by_lora_and_checkpointing_changes_nothing(da
 
 def test_cached_states_give_the_live_loss_unless_the_weights_are_others(datasets, smolvlm, capsys):
     config = {"datasets": datasets, "lm_model_name": smolvlm, "staleness_start_step": 1}
-    assert "hidden" in prepared(**config).train_data()[0]["stale"]
+    method = prepared(**config)
+    assert "hidden" in method.train_data()[0]["stale"] and len(pickle.dumps(method)) < 10_000
     cached = fit({"out": "cached"}, **config)
     live = fit({"out": "live"}, **config, cache_features=False)
     assert losses(cached) == pytest.approx(losses(live), rel=1e-4)

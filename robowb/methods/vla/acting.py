@@ -25,7 +25,7 @@ from .source import padded
 if TYPE_CHECKING:
     from robowb.methods.vla.model import Policy
 
-# %% ../../../nbs/methods/vla/acting.ipynb #93faec5a
+# %% ../../../nbs/methods/vla/acting.ipynb #33df0fce
 class _Thought(NamedTuple):
     """The slow path's tokens, and the step and the instructions that they are of."""
 
@@ -72,7 +72,7 @@ class Actor:
         self.age = 0.0
 
     def _abandon(self) -> None:
-        # The backbone serves one call at a time, so a refresh that is under way is waited for.
+        # A refresh that is under way is waited for, so that its error is not lost.
         if coming := self._coming:
             self._coming = None
             coming.result()

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Backbone']
 
-# %% ../../../nbs/methods/vla/backbone.ipynb #4e2e8110
+# %% ../../../nbs/methods/vla/backbone.ipynb #93b95bb9
 import contextlib
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from ...engine.pretrained import weights_digest
 from .design import Design
 from .vlms import Loaded, load_vlm
 
-# %% ../../../nbs/methods/vla/backbone.ipynb #2ea72046
+# %% ../../../nbs/methods/vla/backbone.ipynb #0150032b
 def _qwen_patches(pixels: Tensor, config: Any) -> dict[str, Tensor]:
     """Patches in the order in which they are merged, each repeated as a still video."""
     side, merged, frames = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
@@ -103,10 +104,12 @@ class Backbone(nn.Module):
 
     @contextlib.contextmanager
     def _inserting(self, vectors: Tensor | None, where: Tensor) -> Iterator[None]:
-        """Within this block, some tokens are not looked up but given."""
+        """Within this block and this thread, some tokens are not looked up but given."""
+        caller = threading.get_ident()
 
         def insert(module: Any, ids: Any, embedded: Tensor) -> Tensor:
-            assert vectors is not None
+            if vectors is None or threading.get_ident() != caller:
+                return embedded
             return embedded.masked_scatter(where[..., None], vectors.to(embedded.dtype))
 
         with contextlib.ExitStack() as stack:

@@ -20,7 +20,7 @@ from .design import SLOTS
 from .model import Policy
 from .samples import Samples
 
-# %% ../../../nbs/methods/vla/errors.ipynb #2bde98a9
+# %% ../../../nbs/methods/vla/errors.ipynb #e314467a
 _AT_ONCE, _CHUNKS_SHOWN, _DIMENSIONS_SHOWN = 32, 8, 3
 
 
@@ -43,7 +43,7 @@ def _predictions(
         # Cached states have their instruction in them, and only the pictures are to change.
         shuffled.pop("hidden", None)
     noise = torch.randn(batch["action"].shape).to(evaluation.device)
-    for name, given in {"policy": batch, "shuffled": shuffled}.items():
+    for name, given in [("policy", batch), *[("shuffled", shuffled)] * evaluation.final]:
         given = pytree.tree_map_only(Tensor, lambda t: t.to(evaluation.device), given)
         found[name] = robot.restored(policy(given, noise=noise)).cpu()
     return found

@@ -34,7 +34,7 @@ from .samples import Mixed
 from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
-# %% ../../../nbs/methods/vla/method.ipynb #7bd15a0c
+# %% ../../../nbs/methods/vla/method.ipynb #025733d9
 class VLA(Method):
     """One policy for many robots: a slow vision-language path, and a fast one that acts."""
 
@@ -113,6 +113,10 @@ class VLA(Method):
                 setattr(self, name, str(found) if is_file or os.path.isdir(found) else given)
         if self.datasets is not None:
             self.datasets = [entry.written() for entry in self._entries()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A rank prepares the data itself, and is not sent the caches that this process has mapped.
+        return {name: value for name, value in vars(self).items() if name != "_mixing"}
 
     def _check(self) -> None:
         config = self.config

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Mixing']
 
-# %% ../../../nbs/methods/vla/mixing.ipynb #59e3fc32
+# %% ../../../nbs/methods/vla/mixing.ipynb #84a69982
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -34,11 +34,12 @@ from .samples import Extras, Mixed, Samples
 from .source import Source, need_fps
 from .spatial import STORED, Labelled, Taught, load_teacher
 from .support import Support
+from .vlms import load_vlm
 
 if TYPE_CHECKING:
     from robowb.methods.vla.method import VLA
 
-# %% ../../../nbs/methods/vla/mixing.ipynb #9f24013f
+# %% ../../../nbs/methods/vla/mixing.ipynb #64829237
 class Mixing:
     """A method's sources, its robots and design, and its samples for training and validation."""
 
@@ -53,7 +54,9 @@ class Mixing:
             self._check_simulator(entry)
 
         # The small model is drawn from the run's seed, so there is nothing to load or to cache.
-        backbone = None if method.lm_model_name == SCRATCH else Backbone(self.design)
+        backbone, frozen = None, dataclasses.replace(self.design, backbone="frozen")
+        if method.lm_model_name != SCRATCH:
+            backbone = Backbone(frozen, load_vlm(self.design))
         taught = method.spatial_weight and method.spatial_teacher != STORED
         teacher = load_teacher(method.spatial_teacher) if taught else None
 
@@ -71,7 +74,8 @@ class Mixing:
         for source in self.sources:
             source.cache()
         self.backbone_digest = backbone and backbone.digest()
-        if backbone and backbone.frozen and method.cache_features and not method.vlm_native:
+        cached = method.backbone == "frozen" and method.cache_features and not method.vlm_native
+        if backbone and cached:
             self._add_readings(backbone)
         self.train, self.held_out = self._mixed("train"), self._mixed("held_out")
 
@@ -118,7 +122,8 @@ class Mixing:
         )
         for what in ("action", "state"):
             self._check_width(what, source.width(what), opened.name)
-        check_playable(source)
+        if method.eval_episodes:
+            check_playable(source)
         return source
 
     def _sources(self, entry: Entry) -> list[Source]:
@@ -208,8 +213,8 @@ class Mixing:
     def announce(self) -> None:
         """List the sources, once in a process."""
         lines = [
-            f"{row['source']}: {several(row['episodes'], 'episode')} with {row['samples']:,} samples"
-            f", {row['held out']:,} more held out, share {row['share']:.1%}, id {row['id']}"
+            f"{row['source']}: {several(row['episodes'], 'episode')} with {row['samples']:,} "
+            f"samples, {row['held out']:,} more held out, share {row['share']:.1%}, id {row['id']}"
             for row in self.listing()
         ]
         if (text := "\n".join(lines)) not in _ANNOUNCED:

@@ -43,7 +43,7 @@ class Opened:
         """Whether it is a WebDataset pack, whose actions stay native."""
         return self.episodes.format == "webdataset"
 
-# %% ../../../nbs/methods/vla/opening.ipynb #7945225e
+# %% ../../../nbs/methods/vla/opening.ipynb #8561c34f
 def _open(entry: Entry, place: str) -> Episodes:
     how: dict[str, Any] = {}
     if not os.path.exists(place) and not entry.root:
@@ -67,8 +67,13 @@ def _open(entry: Entry, place: str) -> Episodes:
 
 def simulator_to_collect(entry: Entry, size: int) -> Simulator:
     """The simulator of an entry with `collect`, drawing at the policy's size."""
-    options = {"size": size} if is_shipped(str(entry.collect)) else {}
-    env = simulator(entry.collect, **options | (entry.options or {}))
+    if not is_shipped(str(entry.collect)):
+        raise BadInput(
+            f"collect takes one of robowb's simulators, such as tabletop or pusht, and not "
+            f"{entry.collect!r}. Record another with `robowb data collect`, and give the entry "
+            "its folder as root and its name as simulator."
+        )
+    env = simulator(entry.collect, **{"size": size} | (entry.options or {}))
     if not env.cameras:
         raise BadInput(
             f"{env.name} draws no camera. Add some to the entry: options: {{cameras: ...}}."

@@ -28,7 +28,7 @@ from .model import Policy
 from .opening import simulator_cameras
 from .source import Source
 
-# %% ../../../nbs/methods/vla/playing.ipynb #ef73af19
+# %% ../../../nbs/methods/vla/playing.ipynb #32ba236c
 EPISODES_ON_THE_CURVE = 32
 
 
@@ -56,7 +56,7 @@ def check_playable(source: Source) -> None:
                 raise BadInput(
                     f"The {what} of {source.opened.name} is {source.width(what)} wide, and that "
                     f"of {env.name} the shape {list(theirs[what] or ())}. Choose the entry's "
-                    f"{what} columns or options to match, or leave its simulator out."
+                    f"{what} columns or options to match, or play nothing: eval_episodes=0."
                 )
 
 
@@ -80,7 +80,7 @@ def followed(body: Body, state: Tensor, motions: Tensor, fps: float) -> Tensor:
         actions.append(np.column_stack([commands, 1 - 2 * motion[:, 6]]))
     return torch.from_numpy(np.stack(actions, 1))
 
-# %% ../../../nbs/methods/vla/playing.ipynb #a6c98bc9
+# %% ../../../nbs/methods/vla/playing.ipynb #660f879b
 def _player(
     policy: Policy,
     source: Source,
@@ -132,7 +132,9 @@ def played(
         most = env.final_episodes or episodes if evaluation.final else EPISODES_ON_THE_CURVE
         name = arena_name(source.opened.name, kind)
         rollouts = roll_out(env, players, evaluation, episodes=min(episodes, most), name=name)
-        found[kind] = rollouts.metrics
+        # With so many players, returns and lengths would bury the rates. The stored rows have them.
+        rates = {key: value for key, value in rollouts.metrics.items() if f"{name}_success" in key}
+        found[kind] = rates or rollouts.metrics
     return found
 
 # %% ../../../nbs/methods/vla/playing.ipynb #f2077741
