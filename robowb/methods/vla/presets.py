@@ -12,7 +12,7 @@ from typing import Any
 from ...base.errors import BadInput
 from .design import SCRATCH
 
-# %% ../../../nbs/methods/vla/presets.ipynb #97bf890b
+# %% ../../../nbs/methods/vla/presets.ipynb #bee64a6e
 _EVERY = {"seed": 42, "clip": 10.0, "schedule": "cosine", "lr_floor": 0.025}
 _SMALL = _EVERY | {
     "lm_model_name": SCRATCH,
@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"channels": 8, "width": 32, "validation": 0.25, "eval_episodes": 2, "eval_samples": 32}
     | {"eval_ages": [0.5], "steps": 4, "batch_size": 8, "eval_every": 2},
     "cpu": _SMALL
-    | {"channels": 24, "width": 256, "steps": 11_000, "batch_size": 64, "eval_every": 2750},
+    | {"channels": 24, "width": 256, "steps": 14_000, "batch_size": 64, "eval_every": 3500},
     "reference": _EVERY
     | {"max_state_dim": 64, "max_action_dim": 64, "n_action_steps": 8}
     | {"steps": 30_000, "batch_size": 128, "shards": 8, "lr": 1e-4, "precision": "bf16"}
