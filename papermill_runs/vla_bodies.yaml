@@ -1,7 +1,7 @@
 # Reaching with five bodies, and a sixth that is held out, in about five minutes on one core:
 #   robowb run vla -f papermill_runs/vla_bodies.yaml
 # Compare with -p conditioning morph, -p use_demo_conditioning true, or -p staleness_start_step 0.
-steps: 3000
+steps: 2500
 eval_every: 0
 datasets:
   - {collect: tabletop, options: {body: gripper, tasks: [reach]}, episodes: 1000, noise: 0.3, seed: 0}
