@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo', 'learn']
 
-# %% ../nbs/studies.ipynb #78fadb38
+# %% ../nbs/studies.ipynb #7c419cf8
 import importlib
 import time
 from collections.abc import Mapping
@@ -18,12 +18,13 @@ from .base.files import digest
 from .base.processes import cores
 from .base.progress import note, shown
 from .base.settings import settings
+from .base.values import several
 from .batch.notebooks import open_notebook, shipped
 from .batch.report import write_report
 from .batch.running import Job, run_jobs
 from .runs.folder import RunFolder
 
-# %% ../nbs/studies.ipynb #1fee0a9c
+# %% ../nbs/studies.ipynb #6226b6b4
 def _study(method: str) -> ModuleType:
     check_names([method], shipped("train"), "There is no method")
     return importlib.import_module(f"robowb.methods.{method}.study")
@@ -36,7 +37,7 @@ def _run_study(
     jobs = [
         Job(notebook, {**own, **shared, "out": folder / name}, name) for name, own in plan.items()
     ]
-    note(f"Training {len(jobs)} runs of the {method} notebook into {shown(folder)}.")
+    note(f"Training {several(len(jobs), 'run')} of the {method} notebook into {shown(folder)}.")
     # On two cores, three runs at once end sooner than two and then one.
     run_jobs(jobs, max(3, cores()))
     if unfinished := [job for job in jobs if job.error]:

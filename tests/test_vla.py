@@ -175,6 +175,16 @@ def test_stages_chain_and_distil_from_a_teacher_or_from_stored_labels(datasets, 
     assert stored.load().student.out_channels == 5 and 0 < stored.rows("train")[0]["spatial"] < 2
 
 
+def test_what_is_given_in_vain_or_would_be_lost_is_said(datasets, capsys):
+    fit({"out": "both"}, datasets=datasets)
+    Path("typo.yaml").write_text("arm_2: {arm_dof: 2}")
+    narrow = [datasets[0] | {"morph_key": "arm2"}]
+    fit({"init_from": "both"}, datasets=narrow, morphology="typo.yaml", staleness_prob=0.9)
+    said = str(capsys.readouterr())
+    assert "typo.yaml has none of arm2" in said and "without a staleness_start_step" in said
+    assert "both was trained with max_action_dim=3. With other widths" in said
+
+
 def test_canonical_actions_are_played_on_the_tabletop_beside_a_held_out_body(datasets):
     robowb.open_dataset(datasets[1]["root"]).convert("pack", "webdataset")
     options = {"tasks": ["reach"], "max_steps": 40}

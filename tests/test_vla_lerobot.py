@@ -32,7 +32,9 @@ def test_an_export_stands_alone_and_gives_our_actions_for_the_same_noise(tmp_pat
     config = {"lm_model_name": saved_vlm(tmp_path / "vlm"), "backbone": "lora", "head": "flow"}
     config |= {"vlm_native": True, "n_action_steps": 2}
     model = fit({"lr": 0.1}, datasets=two_robots(tmp_path)[::-1], **config).load()
-    folder = model.save_pretrained("out/arm", "arm", cameras={WRIST: "observation.images.hand"})
+    folder = model.save_pretrained("out/arm", "arm", cameras={WRIST: "hand"})
+    with pytest.raises(robowb.BadInput, match="would both be"):
+        model.save_pretrained("out/other", "arm", cameras={WRIST: TOP})
     with pytest.raises(robowb.BadInput, match="replaces nothing"):
         model.save_pretrained("out/arm", "crane")
     assert [path.name for path in folder.parent.iterdir()] == ["arm"] and len(

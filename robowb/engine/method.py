@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['declared_fields', 'Method', 'accepted_names', 'is_shipped', 'method_name', 'misspelt_hooks', 'check_method']
 
-# %% ../../nbs/engine/method.ipynb #49778b86
+# %% ../../nbs/engine/method.ipynb #cf94ad4b
 import difflib
 import inspect
 import re
@@ -19,7 +19,7 @@ from ..base.errors import BadInput, check_names
 from ..base.values import convert
 from ..data.episodes import Episodes
 from .contexts import Evaluation, Step
-from .options import Options
+from .options import OPTION_TYPES, Options
 from .order import stream_indices
 from .terms import Losses
 from ..runs.folder import RunFolder
@@ -37,7 +37,7 @@ def declared_fields(cls: type) -> dict[str, Any]:
         fields |= {name: hints.get(name, object) for name in written if not name.startswith("_")}
     return {name: kind for name, kind in fields.items() if ClassVar not in (kind, get_origin(kind))}
 
-# %% ../../nbs/engine/method.ipynb #1da6ecdd
+# %% ../../nbs/engine/method.ipynb #2355db28
 class Method:
     """A research method. Annotated class attributes are its configuration."""
 
@@ -73,6 +73,11 @@ class Method:
                     f"{type(self).__name__}.{name} needs an annotation to be a field. "
                     f"Write `{name}: {type(value).__name__} = {value!r:.40}`."
                 )
+        for name in config.keys() & OPTION_TYPES.keys() - fields.keys():
+            raise BadInput(
+                f"{type(self).__name__} has no field {name!r}, which is an option of fit. Write "
+                f"robowb.fit(method, {name}=...)."
+            )
         check_names(config, fields, f"{type(self).__name__} has no field")
         if self.presets:
             preset = str(config.get("preset", getattr(self, "preset", None)))

@@ -25,7 +25,7 @@ from .source import padded
 if TYPE_CHECKING:
     from robowb.methods.vla.model import Policy
 
-# %% ../../../nbs/methods/vla/acting.ipynb #33df0fce
+# %% ../../../nbs/methods/vla/acting.ipynb #ed8f7fc2
 class _Thought(NamedTuple):
     """The slow path's tokens, and the step and the instructions that they are of."""
 
@@ -102,8 +102,8 @@ class Actor:
         noise = torch.as_tensor(given, dtype=torch.float32, device=tokens.device)
         if noise.numel() != len(tokens) * design.chunk_size * width:
             raise BadInput(
-                f"noise has the shape {list(noise.shape)}. Give each observation "
-                f"[{design.chunk_size}, {width}]: a number for each step and dimension."
+                f"noise has the shape {list(noise.shape)}. Give it the shape "
+                f"{[len(tokens), design.chunk_size, width][len(tokens) == 1 :]}."
             )
         return padded(noise.reshape(len(tokens), -1, width), design.max_action_dim)
 

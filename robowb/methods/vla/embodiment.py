@@ -23,7 +23,7 @@ from .robots import Robot
 from .source import Source, in_slots, padded
 from .support import Support
 
-# %% ../../../nbs/methods/vla/embodiment.ipynb #5312a3ae
+# %% ../../../nbs/methods/vla/embodiment.ipynb #3c422e82
 def _checksums(tasks: Sequence[str]) -> Tensor:
     return torch.tensor([zlib.crc32(task.encode()) for task in tasks])
 
@@ -31,6 +31,7 @@ def _checksums(tasks: Sequence[str]) -> Tensor:
 class Embodiment(nn.Module):
     """One robot of a policy, the `number`th. It starts blank, until `learn` or a checkpoint."""
 
+    trained_id: Tensor
     shown_image: Tensor
     shown_state: Tensor
     shown_action: Tensor
@@ -39,6 +40,7 @@ class Embodiment(nn.Module):
     def __init__(self, design: Design, robot: Robot, number: int) -> None:
         super().__init__()
         self.design, self.robot, self.number = design, robot, number
+        self.register_buffer("trained_id", torch.tensor(robot.embodiment_id))
         widths = {"state": robot.state_width, "action": robot.action_width}
         blank = {what: np.zeros((1, width)) for what, width in widths.items() if width}
         self.scales: Any = nn.ModuleDict(
@@ -97,22 +99,33 @@ class Embodiment(nn.Module):
         state: Tensor = torch.atleast_2d(torch.as_tensor(given, dtype=torch.float32, device=device))
         if state.shape != (count, width) or not state.isfinite().all():
             raise BadInput(
-                f"The state of {self.robot.name} is {width} finite numbers for each picture. The "
-                f"observation has {count} of each camera, and a state of the shape "
-                f"{list(given.shape)}{'' if state.isfinite().all() else ' that is not finite'}."
+                f"The state of {self.robot.name} is {width} finite numbers"
+                f"{f', for each of these {count} observations' * (count > 1)}, and this has the "
+                f"shape {list(given.shape)}{'' if state.isfinite().all() else ' and is not finite'}"
+                ". Check that this is its actor."
             )
         return state
 
     def batch(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """One observation or several, as a simulator gives them, in the common schema."""
         robot, design, device = self.robot, self.design, self.scales["action"].center.device
-        pictures = self._pictures(observation.get("images", {}), device)
+        if not isinstance(observation, Mapping) or not isinstance(
+            observation.get("images"), Mapping
+        ):
+            raise BadInput(
+                'An observation is a dict, such as {"images": {'
+                + ", ".join(f'"{camera}": picture' for camera in robot.cameras)
+                + '}, "state": numbers, "task": text}. env.reset() gives it in a pair.'
+            )
+        pictures = self._pictures(observation["images"], device)
         count, task = len(pictures[0]), observation.get("task", robot.task)
-        tasks = [task] * count if isinstance(task, str) else list(task or ())
+        tasks = list(task) if isinstance(task, list | tuple) else [task] * count
+        if not all(isinstance(one, str) for one in tasks):
+            raise BadInput("The observation needs an instruction, as text under the key 'task'.")
         if {len(tasks), *map(len, pictures)} != {count}:
             raise BadInput(
-                f"The observation needs an instruction as `task`, and for a batch of {count} as "
-                "many pictures of each camera, with one instruction or one for each."
+                f"The observation has {' and '.join(str(len(own)) for own in pictures)} pictures, "
+                f"and {len(tasks)} instructions. Give as many of each, or one instruction for all."
             )
         batch = in_slots(pictures) | {
             STATE: self.scaled("state", self._state(observation.get("state"), count, device)),

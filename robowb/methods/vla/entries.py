@@ -18,7 +18,7 @@ from ...base.files import absolute
 from ...base.settings import data_places, lasting_path, settings
 from ...base.values import at_least, convert
 
-# %% ../../../nbs/methods/vla/entries.ipynb #96d1bf70
+# %% ../../../nbs/methods/vla/entries.ipynb #17207186
 @dataclass(frozen=True)
 class Entry:
     """One item of `datasets`."""
@@ -71,7 +71,8 @@ def _lasting_glob(pattern: str) -> str:
 
 
 def _entry(label: str, given: Mapping[str, Any]) -> Entry:
-    check_names(map(str, given), _TYPES, f"{label} has no key")
+    spacing = "A colon needs a space after it." * any(":" in str(key) for key in given)
+    check_names(map(str, given), _TYPES, f"{label} has no key", spacing)
     read = {key: convert(f"{label}.{key}", value, _TYPES[key]) for key, value in given.items()}
     read = {key: value for key, value in read.items() if value is not None}
     kinds = [key for key in _KINDS if key in read] or ["repo_id"] * ("root" in read)

@@ -20,7 +20,7 @@ from .design import SLOTS
 from .model import Policy
 from .samples import Samples
 
-# %% ../../../nbs/methods/vla/errors.ipynb #e314467a
+# %% ../../../nbs/methods/vla/errors.ipynb #5cad8742
 _AT_ONCE, _CHUNKS_SHOWN, _DIMENSIONS_SHOWN = 32, 8, 3
 
 
@@ -93,6 +93,7 @@ def _drawn(
     ratio = (source.episodes.fps or 1) / (source.fps or 1)
     return {
         "dimensions": dimensions.tolist(),
+        "deviations": source.statistics["action"].std[dimensions],
         "chunks": [
             {
                 "steps": source.steps[rows[n]] + ratio * np.flatnonzero(valid[n]),

@@ -34,7 +34,7 @@ from .samples import Mixed
 from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
-# %% ../../../nbs/methods/vla/method.ipynb #025733d9
+# %% ../../../nbs/methods/vla/method.ipynb #9ce08268
 class VLA(Method):
     """One policy for many robots: a slow vision-language path, and a fast one that acts."""
 
@@ -211,6 +211,8 @@ class VLA(Method):
         """The preset's options. A short run warms up for no more than a tenth of its steps."""
         options = super().defaults(given)
         steps = (options | dict(given))["steps"]
+        if given.get("init_from") and hasattr(self, "_mixing"):
+            self._mixing.warn_of_other_widths(absolute(given["init_from"]))
         return options | {"warmup": min(WARMUP[self.preset], steps // 10)}
 
     def build_model(self) -> Policy:

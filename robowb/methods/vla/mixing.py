@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['Mixing']
 
-# %% ../../../nbs/methods/vla/mixing.ipynb #84a69982
+# %% ../../../nbs/methods/vla/mixing.ipynb #7cdbcdba
 import dataclasses
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import BadInput
-from ...base.progress import note
+from ...base.files import read_json
+from ...base.progress import note, shown
 from ...base.values import several
+from ...base.yaml_files import read_yaml
 from ...envs.tabletop.env import Tabletop
 from . import motions
 from .backbone import Backbone
@@ -39,7 +42,7 @@ from .vlms import load_vlm
 if TYPE_CHECKING:
     from robowb.methods.vla.method import VLA
 
-# %% ../../../nbs/methods/vla/mixing.ipynb #64829237
+# %% ../../../nbs/methods/vla/mixing.ipynb #59f91a65
 class Mixing:
     """A method's sources, its robots and design, and its samples for training and validation."""
 
@@ -211,15 +214,39 @@ class Mixing:
         ]
 
     def announce(self) -> None:
-        """List the sources, once in a process."""
+        """List the sources, and say what was given in vain."""
+        method, keys = self._method, {source.opened.key for source in self.sources}
         lines = [
             f"{row['source']}: {several(row['episodes'], 'episode')} with {row['samples']:,} "
             f"samples, {row['held out']:,} more held out, share {row['share']:.1%}, id {row['id']}"
             for row in self.listing()
         ]
-        if (text := "\n".join(lines)) not in _ANNOUNCED:
-            _ANNOUNCED.add(text)
-            note(text)
+        for file in filter(None, (method.morphology, method.robot_prompts)):
+            if keys.isdisjoint(read_yaml(Path(file), "the file", "")):
+                lines.append(f"Warning: {shown(file)} has none of {', '.join(sorted(keys))}.")
+        tuned = (method.staleness_prob, method.staleness_max_s)
+        usual = (type(method).staleness_prob, type(method).staleness_max_s)
+        if method.staleness_start_step is None and tuned != usual:
+            lines.append("Warning: no frame will be stale without a staleness_start_step.")
+        _say_once("\n".join(lines))
+
+    def warn_of_other_widths(self, earlier: Path) -> None:
+        """Padding to another width than the run that `init_from` names loses two of its layers."""
+        manifests = (place / "manifest.json" for place in (earlier, *earlier.parents[:3]))
+        facts = (
+            next((read_json(own).get("facts") for own in manifests if own.is_file()), None) or {}
+        )
+        names = [name for name in ("max_state_dim", "max_action_dim") if name in facts]
+        if unlike := [name for name in names if facts[name] != getattr(self.design, name)]:
+            _say_once(
+                f"Warning: {shown(earlier)} was trained with "
+                f"{' and '.join(f'{name}={facts[name]}' for name in unlike)}. With other widths, "
+                "the layers that read the state or give the actions start anew. Give both stages "
+                "the same."
+            )
 
 
-_ANNOUNCED: set[str] = set()
+@functools.cache
+def _say_once(text: str) -> None:
+    """A notebook prepares its method, and then `fit` does."""
+    note(text)

@@ -27,7 +27,19 @@ from .slow import Batch, SlowPath
 from .spatial import spatial_distance
 from .vlms import Loaded
 
-# %% ../../../nbs/methods/vla/model.ipynb #7848caf4
+# %% ../../../nbs/methods/vla/model.ipynb #3e7835aa
+def _move_ids(policy: Any, _: Any) -> None:
+    ids, robots = getattr(policy.slow.body, "ids", None), list(policy.embodiments.values())
+    old, new = [int(one.trained_id) for one in robots], [one.robot.embodiment_id for one in robots]
+    for one, number in zip(robots, new, strict=True):
+        one.trained_id.fill_(number)
+    if ids is not None:
+        saved = ids.detach().clone()
+        for before, now in zip(old, new, strict=True):
+            if before != now and before < len(saved):
+                ids.data[now] = saved[before]
+
+
 class Policy(nn.Module):
     """What `run.load()` gives. `actor` drives a robot, and `save_pretrained` exports it."""
 
@@ -43,6 +55,7 @@ class Policy(nn.Module):
         self.embodiments = nn.ModuleDict(
             {f"of_{robot.name}": Embodiment(design, robot, n) for n, robot in enumerate(robots)}
         )
+        self.register_load_state_dict_post_hook(_move_ids)  # type: ignore[no-untyped-call]
 
     @property
     def robots(self) -> list[str]:
@@ -87,6 +100,8 @@ class Policy(nn.Module):
         noise: Tensor | None = None,
     ) -> Tensor:
         """Scaled, padded chunks for a batch in the common schema. Given `tokens`, only fast."""
+        if "source" not in batch:
+            raise BadInput("To act, the policy must know its robot. Use model.actor(ROBOT).")
         tokens = self.slow(batch) if tokens is None else tokens
         context, _ = self.fast(batch, tokens, tokens.new_zeros(len(tokens)) if age is None else age)
         chunks: Tensor = self.head(context, batch["action_dims"], noise)

@@ -21,7 +21,7 @@ from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels,
 from .design import SLOTS
 from .tables import NO_SIMULATOR, arenas, rate
 
-# %% ../../../nbs/methods/vla/plots.ipynb #67679e53
+# %% ../../../nbs/methods/vla/plots.ipynb #d7adb4bf
 MOST_SOURCES = 14
 
 
@@ -101,6 +101,9 @@ def plot_chunks(groups: Groups) -> Plot | Shown:
                         "markevery": [0],
                     }
                     (lines[f"{key} chunk"],) = axis.plot(chunk["steps"], values, **style)
+            # Where this episode hardly moves, a tiny error must not fill the panel.
+            (low, high), least = axis.get_ylim(), found["deviations"][column] / 2
+            axis.set_ylim(min(low, (low + high) / 2 - least), max(high, (low + high) / 2 + least))
             _title(axis, f"{name}, dimension {found['dimensions'][column]}")
             axis.set_xlabel("step of the episode", fontsize=9)
             axis.locator_params(axis="x", nbins=5, integer=True)

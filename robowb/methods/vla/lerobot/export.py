@@ -35,11 +35,18 @@ def lerobot_key(camera: str) -> str:
         return "observation.image"
     return camera if camera.startswith("observation.") else f"observation.images.{short}"
 
-# %% ../../../../nbs/methods/vla/lerobot/export.ipynb #56afe7e0
+# %% ../../../../nbs/methods/vla/lerobot/export.ipynb #13aa43ea
 def _config(policy: Policy, embodiment: Embodiment, cameras: Mapping[str, str]) -> RobowbVLAConfig:
     design, robot = policy.design, embodiment.robot
     check_names(cameras, robot.cameras, f"{robot.name} has no camera")
-    keys = {camera: cameras.get(camera, lerobot_key(camera)) for camera in robot.cameras}
+    keys = {camera: lerobot_key(camera) for camera in robot.cameras}
+    for camera, key in cameras.items():
+        keys[camera] = key if key.startswith("observation.") else f"observation.images.{key}"
+    if len(set(keys.values())) < len(keys):
+        raise BadInput(
+            f"{' and '.join(keys)} would both be {keys[robot.cameras[0]]} in LeRobot. Give them "
+            "different keys with cameras={...}."
+        )
     picture = PolicyFeature(FeatureType.VISUAL, (3, design.image_size, design.image_size))
     inputs = dict.fromkeys(keys.values(), picture)
     if robot.state_width:
