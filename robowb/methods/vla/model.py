@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Policy']
 
-# %% ../../../nbs/methods/vla/model.ipynb #97c18c6d
+# %% ../../../nbs/methods/vla/model.ipynb #98b5bd9c
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput, check_names
