@@ -219,6 +219,7 @@ except robowb.BadInput as error:
 """
 
 
+@pytest.mark.exhaustive
 def test_a_vocabulary_survives_another_hash_seed_or_is_refused(monkeypatch):
     Path("script.py").write_text(VOCABULARY)
     for seed in (1, 2):

@@ -29,7 +29,8 @@ from robowb.methods.babyai import BabyAI
 from robowb.methods.babyai.collecting import collect
 
 
-@pytest.mark.parametrize("last", [1, pytest.param(4, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("last", [1, 4])
 def test_babyai_is_stopped_twice_goes_on_with_other_ranks_and_ends_on_the_same_bits(last):
     words = ["-p", "preset", "smoke", "-p", "shards", 4, "-p", "deterministic", "true"]
     words += ["-p", "device", "cpu", "-p", "eval_every", 0, "-p", "save_every", 0]

@@ -12,7 +12,7 @@ from typing import Any
 from ...base.errors import BadInput
 from .design import SCRATCH
 
-# %% ../../../nbs/methods/vla/presets.ipynb #bee64a6e
+# %% ../../../nbs/methods/vla/presets.ipynb #d3cbd0f9
 _EVERY = {"seed": 42, "clip": 10.0, "schedule": "cosine", "lr_floor": 0.025}
 _SMALL = _EVERY | {
     "lm_model_name": SCRATCH,
@@ -28,7 +28,7 @@ _SMALL = _EVERY | {
 PRESETS: dict[str, dict[str, Any]] = {
     "smoke": _SMALL
     | {"channels": 8, "width": 32, "validation": 0.25, "eval_episodes": 2, "eval_samples": 32}
-    | {"eval_ages": [0.5], "steps": 4, "batch_size": 8, "eval_every": 2},
+    | {"eval_ages": [0.5], "steps": 4, "batch_size": 8, "eval_every": 0},
     "cpu": _SMALL
     | {"channels": 24, "width": 256, "steps": 14_000, "batch_size": 64, "eval_every": 3500},
     "reference": _EVERY
