@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'fit', 'configure']
 
-# %% ../nbs/api.ipynb #310a062b
+# %% ../nbs/api.ipynb #59a920ee
 import contextlib
 import copy
 import os
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .base.errors import BadInput, Stopped, exit_quietly_on_stop
 from .base.job import current_job
-from .base.progress import Progress, in_notebook, note, shell, shown
+from .base.progress import Progress, in_notebook, shell, shown
 from .runs.branching import to_resume
 from .runs.folder import RunFolder
 from .runs.stopping import stop_runs
@@ -115,7 +115,7 @@ class Run(RunFolder):
 
         return (state_line(self) + main_curves(self) + result_table(self))._repr_html_()
 
-# %% ../nbs/api.ipynb #082f253f
+# %% ../nbs/api.ipynb #f9882c65
 @contextlib.contextmanager
 def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
     """A progress bar, and in a cell live curves. Both follow the folder, whoever writes it."""
@@ -202,19 +202,13 @@ def configure[M: "Method"](
     A variable is used if it is named like a field of `cls` or an option of `fit`, and is not
     `None`. Values that papermill has injected are first checked against the parameters cell.
     """
-    from robowb.batch.injected import check_injected
+    from robowb.batch.injected import notebook_values
     from robowb.engine.method import accepted_names
     from robowb.engine.options import OPTION_TYPES, options_among, read_options
     from robowb.engine.planning import check_early
 
-    history = shell().history_manager.input_hist_parsed if shell() else []
-    for name in check_injected(history, variables):
-        if name not in [*OPTION_TYPES, *accepted_names(cls)]:
-            note(
-                f"{name} is not a field of {cls.__name__} or an option of fit, "
-                "and no cell has used it yet."
-            )
-    given = {name: value for name, value in variables.items() if value is not None}
+    known = [*OPTION_TYPES, *accepted_names(cls)]
+    given = notebook_values(variables, known, cls.__name__)
     try:
         options = read_options(options_among(given))
     except BadInput as error:

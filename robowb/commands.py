@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['given_values', 'run', 'resume', 'stop', 'list_notebooks', 'status', 'evaluate', 'report', 'new', 'demo']
 
-# %% ../nbs/commands.ipynb #475c9fcc
+# %% ../nbs/commands.ipynb #d2034a67
 import argparse
 import contextlib
 import shlex
@@ -25,7 +25,7 @@ from .batch.notebooks import open_notebook, shipped
 from .batch.parameters import read_file
 from .outcomes.names import fold_rates
 from .runs.branching import to_resume
-from .runs.folder import RunFolder, find_runs
+from .runs.folder import RunFolder, find_runs, to_continue
 from .runs.launches import changes_text
 from .runs.lock import wait_until_free
 from .runs.metrics import headline_first
@@ -60,7 +60,7 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
     )
 
-# %% ../nbs/commands.ipynb #f3cf1b72
+# %% ../nbs/commands.ipynb #8a76f34d
 def _run_job(job: "Job") -> None:
     """Run a job, and print the result of each run that it made."""
     from robowb.batch.running import run_jobs
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def resume(arguments: argparse.Namespace) -> None:
     """Continue a run, or a new branch of it."""
-    parent, given = RunFolder(arguments.run), given_values(arguments)
+    parent, given = to_continue(arguments.run), given_values(arguments)
     out = given.pop("out", None)
 
     from robowb.batch.resuming import resuming_job

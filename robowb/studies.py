@@ -24,10 +24,15 @@ from .batch.report import write_report
 from .batch.running import Job, run_jobs
 from .runs.folder import RunFolder
 
-# %% ../nbs/studies.ipynb #6226b6b4
+# %% ../nbs/studies.ipynb #6568d82a
 def _study(method: str) -> ModuleType:
     check_names([method], shipped("train"), "There is no method")
     return importlib.import_module(f"robowb.methods.{method}.study")
+
+
+def _placed(parameters: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """In a study's plan, a `Path` names another of its runs, which is trained first."""
+    return {k: folder / v if isinstance(v, Path) else v for k, v in parameters.items()}
 
 
 def _run_study(
@@ -35,15 +40,18 @@ def _run_study(
 ) -> list[RunFolder]:
     notebook = open_notebook(method)
     jobs = [
-        Job(notebook, {**own, **shared, "out": folder / name}, name) for name, own in plan.items()
+        Job(notebook, {**_placed(own, folder), **shared, "out": folder / name}, name)
+        for name, own in plan.items()
     ]
     note(f"Training {several(len(jobs), 'run')} of the {method} notebook into {shown(folder)}.")
-    # On two cores, three runs at once end sooner than two and then one.
-    run_jobs(jobs, max(3, cores()))
-    if unfinished := [job for job in jobs if job.error]:
-        kinds = {type(job.error) for job in unfinished}
-        kind = next(kind for kind in (RunFailed, BadInput, Stopped) if kind in kinds)
-        raise kind(f"Not finished: {', '.join(job.label for job in unfinished)}.")
+    later = [job for job in jobs if any(isinstance(v, Path) for v in plan[job.label].values())]
+    for wave in ([job for job in jobs if job not in later], later):
+        # On two cores, three runs at once end sooner than two and then one.
+        run_jobs(wave, max(3, cores()))
+        if unfinished := [job for job in wave if job.error]:
+            kinds = {type(job.error) for job in unfinished}
+            kind = next(kind for kind in (RunFailed, BadInput, Stopped) if kind in kinds)
+            raise kind(f"Not finished: {', '.join(job.label for job in unfinished)}.")
     runs = [RunFolder(job.runs[-1]) for job in jobs]
     print(f"\n{_study(method).summary(runs)}\n", flush=True)
     note("Writing the report.")

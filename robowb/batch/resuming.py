@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['resuming_job']
 
-# %% ../../nbs/batch/resuming.ipynb #ca7120a2
+# %% ../../nbs/batch/resuming.ipynb #61e0b97d
 import json
 import os
 from collections.abc import Mapping
@@ -20,9 +20,9 @@ from ..base.progress import shown
 from .notebooks import Notebook, open_notebook, shipped
 from .running import Job
 from ..engine.options import OPTION_TYPES, options_among, read_options
-from ..runs.folder import RunFolder
+from ..runs.folder import STAGES, RunFolder
 
-# %% ../../nbs/batch/resuming.ipynb #fbf467d8
+# %% ../../nbs/batch/resuming.ipynb #72447459
 def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     manifest = run.manifest
     check_names(
@@ -59,6 +59,9 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
         for name, value in changes.items()
         if name in declared or name not in OPTION_TYPES
     }
+    if run.path.parent.name == STAGES and "stage" in manifest["facts"]:
+        # The notebook finds its stages within its `out`, and goes on from the first unfinished one.
+        return Job(notebook, parameters | {"out": str(run.path.parents[1])})
     options = {"restart": False, **options_among(changes), "out": run.path}
     return Job(notebook, parameters, resume={"fit": call["fit"], "options": options}, out=run.path)
 

@@ -23,7 +23,7 @@ from .findings import BadData, Finding, failed_ids, report
 from .index import Ints
 from .statistics import statistics_of
 
-# %% ../../nbs/data/checking.ipynb #b2e4e477
+# %% ../../nbs/data/checking.ipynb #b460adf1
 def _by_episode(
     episodes: Episodes, flagged: NDArray[np.bool_]
 ) -> Iterator[tuple[int, str, Ints, int]]:
@@ -47,8 +47,8 @@ def _listed(labels: Sequence[str], flagged: NDArray[np.bool_]) -> str:
 def _numbers(episodes: Episodes, name: str) -> Iterator[Finding]:
     values, labels = episodes.values(name), episodes._vector(name).labels
     bad = ~np.isfinite(values)
-    if name == "action" and episodes.format == "hdf5":
-        # In this layout, no action follows an episode's last row.
+    if name == "action" and episodes.format in ("hdf5", "prise-npz"):
+        # In these layouts, no action follows an episode's last row.
         bad[episodes.lengths.cumsum() - 1] = False
     for number, file, steps, first in _by_episode(episodes, bad.any(1)):
         problem = (

@@ -116,7 +116,7 @@ def survey(
     # A file whose episodes are unknown cannot be the place of chosen ones that were found.
     return found, (unplaced if wanted is None else []) + found._findings(ids.tolist())
 
-# %% ../../nbs/data/opening.ipynb #a0db2ab2
+# %% ../../nbs/data/opening.ipynb #23a90c8b
 def open_dataset(
     path: str | os.PathLike[str],
     *,
@@ -129,7 +129,7 @@ def open_dataset(
     fps: float | None = None,
     skip_bad: bool = False,
 ) -> Episodes:
-    """Open a LeRobot, flat HDF5, LIBERO, robomimic or WebDataset dataset. It is never modified.
+    """Open a LeRobot, HDF5, LIBERO, robomimic, WebDataset or PRISE dataset, and never modify it.
 
     Args:
         path: a folder, an HDF5 file, or a Hugging Face id such as "lerobot/pusht".

@@ -26,7 +26,7 @@ from .index import READERS_REVISION, Index, IndexWriter, Ints
 from .pictures import Picture, Size, resized
 from .readers.reader import Reader
 
-# %% ../../nbs/data/sources.ipynb #77c9b1dc
+# %% ../../nbs/data/sources.ipynb #7572690f
 HDF5_ENDINGS = (".h5", ".hdf5", ".hdf")
 UNFINISHED = ".unfinished"
 
@@ -57,6 +57,11 @@ def _hdf5_reader(root: Path, names: list[str]) -> Reader:
     )
 
 
+def _converted_episodes(path: Path) -> Iterator[Path]:
+    for pattern in ("[!.]*_[0-9]*_[0-9]*.npz", "[!.]*_framestack1/*.npz"):
+        yield from path.glob(pattern)
+
+
 def _reader(path: Path) -> Reader:
     """The reader for a file or folder. Each format's libraries are imported only for it."""
     if path.name.endswith(UNFINISHED):
@@ -73,13 +78,18 @@ def _reader(path: Path) -> Reader:
         return _hdf5_reader(path.parent, [path.name])
     if names := sorted(p.name for p in path.glob("[!.]*") if p.suffix.lower() in HDF5_ENDINGS):
         return _hdf5_reader(path, names)
+    if names := sorted({p.relative_to(path).parts[0] for p in _converted_episodes(path)}):
+        from robowb.data.readers.prise import PriseReader
+
+        return PriseReader(path, names)
     around = [p for p in list(path.parents)[:4] if (p / "meta/info.json").exists()]
     within = [p.parents[1] for p in path.glob("*/meta/info.json")]
     within += [p.parent for pattern in ("*/*.hdf5", "*/*.h5") for p in path.glob(pattern)]
     hint = f" Did you mean {shown(near[0])}?" if (near := around or sorted(within)) else ""
     raise BadInput(
         f"{shown(path)} is no dataset that robowb reads: a LeRobot folder with meta/info.json, an "
-        f"HDF5 file or a folder of them, or a WebDataset pack with manifest.json.{hint}"
+        "HDF5 file or a folder of them, a WebDataset pack with manifest.json, or a folder of "
+        f"PRISE's converted episodes.{hint}"
     )
 
 # %% ../../nbs/data/sources.ipynb #a865a0eb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_run', 'check_continuable', 'free_name', 'Experiment', 'automatic_folder', 'continues', 'move_aside']
 
-# %% ../../nbs/runs/placing.ipynb #5f08ba1c
+# %% ../../nbs/runs/placing.ipynb #473164c7
 import glob
 import itertools
 import time
@@ -20,10 +20,10 @@ from ..base.progress import note, shown
 from ..base.values import divisors
 from .checkpoints import last_saved_step
 from .contract import differences, normal_value, not_allowed
-from .folder import REPLACED, RunFolder
+from .folder import REPLACED, STAGES, RunFolder
 from .lock import hold
 
-# %% ../../nbs/runs/placing.ipynb #7a69b3f4
+# %% ../../nbs/runs/placing.ipynb #2f3f26b9
 def stored_run(path: Path) -> RunFolder | None:
     """The run in a folder, if there is one. A folder of other things is refused."""
     check_writable(path)
@@ -35,7 +35,7 @@ def stored_run(path: Path) -> RunFolder | None:
     welcome = {".ipynb", ".log", ".out", ".err"}
     # A launch that was killed in its first instant has made the lock, and no manifest yet.
     for item in [] if (path / ".lock").exists() else path.glob("[!.]*"):
-        if item.suffix not in welcome:
+        if item.suffix not in welcome and not (item.name == STAGES and any(item.glob("*/.lock"))):
             raise BadInput(
                 f"out is {shown(path)}, which is not a run and already holds {item.name!r}. "
                 f"Name a new or empty folder, such as {shown(path / 'first')}."
@@ -57,7 +57,7 @@ def free_name(path: Path) -> Path:
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(name for name in itertools.chain([path], numbered) if not name.exists())
 
-# %% ../../nbs/runs/placing.ipynb #5a0685b6
+# %% ../../nbs/runs/placing.ipynb #f0f4a4fb
 @dataclass(frozen=True)
 class Experiment:
     """What a call asks for."""
@@ -96,7 +96,8 @@ def automatic_folder(runs_dir: Path, name: str, wanted: Experiment) -> Path:
     for manifest in sorted(runs_dir.glob(f"{glob.escape(name)}-*/manifest.json")):
         try:
             run = RunFolder(manifest.parent)
-            others += [run] if run.manifest["contract"]["method"] == name else []
+            method, stage = map(run.manifest["contract"].get, ("method", "data.stage"))
+            others += [run] if (method, stage) == (name, wanted.contract.get("data.stage")) else []
         except BadInput:
             continue
 

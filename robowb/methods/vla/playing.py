@@ -6,7 +6,7 @@
 __all__ = ['EPISODES_ON_THE_CURVE', 'arenas', 'check_playable', 'other_instruction', 'followed', 'arena_name', 'age_name',
            'played', 'headlines']
 
-# %% ../../../nbs/methods/vla/playing.ipynb #bdba920a
+# %% ../../../nbs/methods/vla/playing.ipynb #f0773986
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from ...base.errors import BadInput
 from ...engine.contexts import Evaluation
 from ...envs.making import simulator
+from ...envs.matching import simulator_cameras
 from ...envs.policies import Batch
 from ...envs.rollouts import roll_out
 from ...envs.simulator import Simulator
@@ -25,11 +26,11 @@ from ...envs.tabletop.bodies import Body
 from ...envs.tabletop.env import Tabletop
 from ...envs.tabletop.scene import KINDS, OBJECTS, PADS, Scene, instruction
 from .model import Policy
-from .opening import simulator_cameras
 from .source import Source
 
-# %% ../../../nbs/methods/vla/playing.ipynb #32ba236c
+# %% ../../../nbs/methods/vla/playing.ipynb #a15de638
 EPISODES_ON_THE_CURVE = 32
+_CAMERA_CHOICE = "the entry's options"
 
 
 def arenas(source: Source) -> dict[str, Simulator]:
@@ -45,7 +46,7 @@ def arenas(source: Source) -> dict[str, Simulator]:
 def check_playable(source: Source) -> None:
     """Refuse a simulator that does not fit the data, before training and not after it."""
     for env in arenas(source).values():
-        simulator_cameras(env, source.episodes.cameras)
+        simulator_cameras(env, source.episodes.cameras, _CAMERA_CHOICE)
         spaces: Any = env.observation_space
         theirs = {
             "action": env.action_space.shape,
@@ -80,7 +81,7 @@ def followed(body: Body, state: Tensor, motions: Tensor, fps: float) -> Tensor:
         actions.append(np.column_stack([commands, 1 - 2 * motion[:, 6]]))
     return torch.from_numpy(np.stack(actions, 1))
 
-# %% ../../../nbs/methods/vla/playing.ipynb #660f879b
+# %% ../../../nbs/methods/vla/playing.ipynb #b6185321
 def _player(
     policy: Policy,
     source: Source,
@@ -89,7 +90,10 @@ def _player(
     told: Callable[[int], str] | None = None,
 ) -> Callable[[Batch], Tensor]:
     actor = policy.actor(source.opened.name)
-    cameras, task = simulator_cameras(env, source.episodes.cameras), actor._embodiment.robot.task
+    cameras, task = (
+        simulator_cameras(env, source.episodes.cameras, _CAMERA_CHOICE),
+        actor._embodiment.robot.task,
+    )
 
     def play(batch: Batch) -> Tensor:
         batch["images"] = {own: batch["images"][drawn] for own, drawn in cameras.items()}

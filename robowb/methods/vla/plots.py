@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_SOURCES', 'plot_samples', 'plot_sources', 'plot_chunks', 'plot_success', 'plot_age', 'videos']
 
-# %% ../../../nbs/methods/vla/plots.ipynb #c496405c
+# %% ../../../nbs/methods/vla/plots.ipynb #192fb308
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...analysis.compare import Groups
+from ...analysis.compare import Groups, rate
 from ...analysis.curves import draw_runs, finish_axis, series
 from ...analysis.played import one_of
 from ...analysis.probes import probes_of
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels, paragraph
 from .design import SLOTS
-from .tables import NO_SIMULATOR, arenas, rate
+from .tables import NO_SIMULATOR, arenas
 
 # %% ../../../nbs/methods/vla/plots.ipynb #d7adb4bf
 MOST_SOURCES = 14
