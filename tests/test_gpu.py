@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from commands import call, weights_of
+from demonstrations import TINY, saved_bert, three_tasks, z_when_acting
 from robots import observation, saved_vlm, two_robots
 from toys import Encoder, Everything, Line
 
@@ -12,6 +13,7 @@ import robowb
 from robowb.data.example import example
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE, Codes
+from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
 from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
@@ -194,3 +196,19 @@ def test_the_vla_trains_in_bf16_and_acts_on_a_gpu_as_on_the_cpu(config, tmp_path
     on_cpu, on_gpu = (run.load().to(own).actor("arm", background=True) for own in ("cpu", "cuda"))
     actions = [actor.select_action(observation(), noise) for actor in (on_cpu, on_gpu)]
     assert actions[1] == pytest.approx(actions[0], abs=2)
+
+
+def test_prise_trains_in_bf16_codes_on_a_gpu_and_plays_there():
+    options = {"device": "cuda", "precision": "bf16", "nproc": 1, "steps": 4, "batch_size": 16}
+    fields = {"data": three_tasks("data"), "language": saved_bert("bert"), "pretrain_demos": 2}
+    first = robowb.fit(Pretrain(**TINY, **fields, revive_every=2, revive_until=4), **options)
+    learn_vocabulary(first, min_frequency=2)
+    fields = {"arms": "prise,no_bpe,bc", "multitask": False, "demos": 2, "eval_episodes": 0}
+    run = robowb.fit(
+        Adapt(preset="reference", pretrained=first, min_frequency=2, **fields), **options
+    )
+    assert run.result["metrics"]["action_error"] > 0
+
+    on_cpu, episode = run.load(), robowb.open_dataset("data")[0]
+    z = [z_when_acting(model, on_cpu.tasks[0], episode) for model in (on_cpu, run.load().cuda())]
+    torch.testing.assert_close(z[1].cpu(), z[0], atol=5e-2, rtol=0)

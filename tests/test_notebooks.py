@@ -16,6 +16,8 @@ from robowb.engine.method import declared_fields
 from robowb.engine.options import OPTION_TYPES
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE
+from robowb.methods.prise import Adapt, Pretrain
+from robowb.methods.prise.stages import PARAMETERS, Stages
 from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
@@ -27,22 +29,25 @@ def test_training_notebooks_run_at_smoke_size(name):
     words = ["-p", "preset", "smoke", "-y", "lr: 1e-2", "-p", "deterministic", "false"]
     call(PAPERMILL, ROOT / f"nbs/train/{name}.ipynb", "out.ipynb", *words)
 
-    (folder,) = Path("papermill_runs").glob(f"{name}-*")
-    run = robowb.Run(folder)
+    # Of a notebook with stages, the last.
+    runs = map(robowb.Run, Path("papermill_runs").glob(f"{name}-*"))
+    run = max(runs, key=lambda run: run.status["timestamp"])
     assert (
         run.result
         and run.manifest["contract"].items() >= {"lr": 0.01, "deterministic": False}.items()
     )
     assert not [out for out in outputs("out.ipynb") if out.get("name") == "stderr"]
     # However often they were redrawn, the cell holds one bar and one picture.
-    said, *shown = outputs("out.ipynb", "robowb.fit")
+    said, *shown = outputs("out.ipynb", "run = robowb.fit")
     bar, curves = (out.data["text/html"] for out in shown)
-    assert said.text == f"Training into {folder}.\n"
+    assert said.text == f"Training into papermill_runs/{run.path.name}.\n"
     assert "<progress" in bar and "finished" in bar and "data:image/png" in curves
 
 
 # A report that needs other runs than the demo's is run in its method's tests.
-@pytest.mark.parametrize("name", sorted(shipped("reports").keys() - {"cte", "vla", "world_model"}))
+@pytest.mark.parametrize(
+    "name", sorted(shipped("reports").keys() - {"cte", "prise", "vla", "world_model"})
+)
 def test_report_notebooks_run_on_the_runs_folder(name, demo_runs, monkeypatch):
     monkeypatch.setenv("ROBOWB_RUNS_DIR", str(demo_runs))
     call(PAPERMILL, shipped("reports")[name], "out.ipynb")
@@ -75,6 +80,16 @@ def test_a_notebook_offers_every_field_and_option_with_its_default(name, cls):
         method, options = robowb.configure(cls, defaults)
         assert method.config == cls(preset=preset).config
         assert all(options.get(k, v) == v for k, v in cls.presets[preset].items())
+
+
+def test_the_notebook_with_stages_offers_every_field_and_leaves_each_to_its_preset():
+    declared = open_notebook("prise").parameters
+    assert sorted(declared) == PARAMETERS
+    given = {name: p.default for name, p in declared.items() if p.default is not None}
+    for preset in Pretrain.presets:
+        stages = Stages(given | {"preset": preset})
+        assert stages.pretrain.config == Pretrain(preset=preset).config
+        assert stages.adapt().config == Adapt(preset=preset, scratch={"preset": preset}).config
 
 
 def test_the_notebook_from_new_runs_as_it_is_and_learns():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Adapt']
 
-# %% ../../../nbs/methods/prise/adapting.ipynb #bb1f57e9
+# %% ../../../nbs/methods/prise/adapting.ipynb #6f5d2a66
 import collections
 import contextlib
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...analysis.compare import settings_digest
 from ...analysis.probes import write_probes
 from ...base.errors import BadInput, check_names
 from ...base.files import absolute, digest
@@ -42,7 +41,7 @@ from .targets import Targets
 from .tasks import check_choice, names_in
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/prise/adapting.ipynb #65690354
+# %% ../../../nbs/methods/prise/adapting.ipynb #ab652d72
 # Runs that differ only in these, and in their seeds, are repeats of one experiment.
 _FOLLOWS_FROM_SEEDS = [
     "frozen_weights",
@@ -180,7 +179,8 @@ class Adapt(Method):
         """Check what the run stands on, open the demonstrations, and find each step's token."""
         first, source = self._stage_one(), self._source
         self._stored = source.vocabulary(self._limits) if source and "prise" in self.arms else None
-        self._targets = targets = Targets(self, first, source and source.run.manifest["facts"])
+        known = source.run.manifest["facts"] if source else None
+        self._targets = targets = Targets(self, first, known)
         if self._for_training:
             targets.warn()
         design, tasks = Design.among(first.config), targets.tasks
@@ -202,14 +202,12 @@ class Adapt(Method):
         if not source:
             return facts
         self._skills: Any = load_model(source.run, source.step, None)
-        contract = source.run.manifest["contract"]
         return facts | {
             "tokens": self._tokenise(source, design),
-            "pretraining": settings_digest(source.run),
+            "pretraining": source.settings(),
             "pretrained_at": source.step,
             "pretrained_weights": source.weights,
-            "pretrain_seed": contract["seed"],
-            "pretrain_data_seed": contract["method.data_seed"],
+            "pretrain_seed": source.run.manifest["contract"]["seed"],
             "merges_digest": self._stored and digest(self._stored.record["merges"]),
         }
 

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-# %% ../../../nbs/methods/prise/augmentation.ipynb #8e167118
+# %% ../../../nbs/methods/prise/augmentation.ipynb #1f31a53f
 JITTERED_SHARE = 0.9
 
 
 def _grey(rgb: Tensor) -> Tensor:
-    red, green, blue = rgb.split(1, -3)
-    return 0.2989 * red + 0.587 * green + 0.114 * blue
+    weights = rgb.new_tensor([0.2989, 0.587, 0.114])
+    return (rgb * weights[:, None, None]).sum(-3, keepdim=True)
 
 
 def _turn_hue(rgb: Tensor, turns: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def success(
     # The curve has the tasks in its stored rows, so that it is not one panel for each.
     return found | (each if evaluation.final else {})
 
-# %% ../../../nbs/methods/prise/judging.ipynb #bbdba2c4
+# %% ../../../nbs/methods/prise/judging.ipynb #3721947a
 def action_errors(
     model: SkillPolicy, held_out: Steps, mean_action: Tensor, evaluation: Evaluation
 ) -> dict[str, float]:
@@ -141,7 +141,7 @@ def action_errors(
     def errors(samples: Any) -> Tensor:
         batch = pytree.tree_map(lambda value: value.to(evaluation.device), held_out.take(samples))
         action = batch["action"][:, 0]
-        guesses = mean_action.to(action).repeat(len(model.arms) + 1, len(action), 1)
+        guesses: Tensor = mean_action.to(action).repeat(len(model.arms) + 1, len(action), 1)
         for heads, own, rows in model.shares(batch):
             for guess, head in zip(guesses, heads.values(), strict=False):
                 guess[rows] = model.likeliest(head, model.observer(head)(own, 1)[:, 0])

@@ -29,7 +29,7 @@ def state_features(state: Tensor, kind: StateFeatures) -> Tensor:
         return torch.cat([state[..., :4], state[..., 18:22]], -1)
     return state
 
-# %% ../../../nbs/methods/prise/observer.ipynb #319fee76
+# %% ../../../nbs/methods/prise/observer.ipynb #65eb298e
 class Observer(nn.Module):
     """Takes `images`, `state` and `embedding` as a batch of windows has them."""
 
@@ -92,4 +92,4 @@ class Observer(nn.Module):
         history = self.design.history
         tokens = self.tokens(batch, history - 1 + count)
         windows = tokens.unfold(1, history, 1).movedim(-1, 2)
-        return self.read(windows.flatten(0, 1)).unflatten(0, (-1, count))
+        return self.read(windows.flatten(0, 1)).view(len(tokens), count, -1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VOCABULARY_FORMAT', 'NESTED', 'Limits', 'Stored', 'stage_of', 'pretraining_of', 'Pretrained']
 
-# %% ../../../nbs/methods/prise/pretrained.ipynb #bfbb15e5
+# %% ../../../nbs/methods/prise/pretrained.ipynb #9424b9be
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.errors import BadInput
-from ...base.files import Damaged, read_json, to_json, write_atomic
+from ...base.files import Damaged, digest, read_json, to_json, write_atomic
 from ...base.progress import shown
 from ...base.values import at_least
 from .bpe import Vocabulary, end_to_end
 from ...runs.checkpoints import checksums, find_checkpoint, step_name
+from ...runs.contract import normal_value
 from ...runs.folder import STAGES, RunFolder, to_continue
 
-# %% ../../../nbs/methods/prise/pretrained.ipynb #39915c84
+# %% ../../../nbs/methods/prise/pretrained.ipynb #6f3fc5d3
 VOCABULARY_FORMAT = 1
 #: Where stage 1 lies within the run of stage 3, when one notebook has trained both.
 NESTED = Path(STAGES, "pretraining")
@@ -121,6 +122,12 @@ class Pretrained:
         self.step, folder = find_checkpoint(run.path, wanted)
         self.weights = checksums(folder)["model.safetensors"][:16]
         self._folder = run.path / "vocabularies" / step_name(self.step)
+
+    def settings(self) -> str:
+        """Stands for what decided the weights, except the seed and the step."""
+        contract = self.run.manifest["contract"]
+        names = contract.keys() - {"seed", "threads"}
+        return digest({name: normal_value(name, contract[name]) for name in names})[:6]
 
     def figures(self) -> dict[str, float]:
         """What the evaluation at that step found, if there was one."""

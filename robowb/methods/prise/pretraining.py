@@ -58,7 +58,7 @@ def as_trained_on(batch: dict[str, Any], design: Design, step: Step) -> dict[str
         return batch
     return batch | {"images": augmented(batch["images"], design.jitter, design.shift)}
 
-# %% ../../../nbs/methods/prise/pretraining.ipynb #f6d03e0c
+# %% ../../../nbs/methods/prise/pretraining.ipynb #f3cda3a7
 class Pretrain(Method, Design):
     """PRISE's first stage: a few action codes, learned from many tasks."""
 
@@ -139,7 +139,7 @@ class Pretrain(Method, Design):
                 f"state has {state}. Set state_features=raw."
             )
         language = embed.width if (embed := self._embedder()) else 0
-        return Shapes([(name, *size) for name in cameras], state, kind, language, action)
+        return Shapes([(name, size[0], size[1]) for name in cameras], state, kind, language, action)
 
     def _describe(self, tasks: Sequence[Task]) -> dict[str, Any]:
         """The facts of a pre-training on these tasks."""

@@ -24,7 +24,7 @@ from .design import Design, Shapes
 from .language import Embedder
 from .tasks import Task
 
-# %% ../../../nbs/methods/prise/samples.ipynb #cf1ab7a8
+# %% ../../../nbs/methods/prise/samples.ipynb #7d2a8b60
 # Windows without pictures that hold no more numbers than this are cut once, and kept.
 NUMBERS_KEPT = 50_000_000
 _USED = ("images", "state", "action", "action_valid", "observation_valid")
@@ -125,7 +125,9 @@ class Steps(Sampled):
                 within = scrambled(own, "step", seed, turn) % counts[drawn].astype(np.uint64)
                 drawn = firsts[drawn] + within.astype(np.int64)
             found[mine] = samples[drawn]
-        return found
+        # A shard that holds whole tasks runs fewer networks. But batch norm follows shard 0 alone,
+        # so with pictures that must have every task.
+        return found if self.shapes.cameras else found[np.argsort(places % turns, kind="stable")]
 
     def spread(self, most: int, each: int) -> list[Ints]:
         """At most so many evenly spread samples, in batches that mix the tasks."""

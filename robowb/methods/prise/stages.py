@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'Stages']
 
-# %% ../../../nbs/methods/prise/stages.ipynb #ae689ac5
+# %% ../../../nbs/methods/prise/stages.ipynb #fa783033
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,12 +23,13 @@ from .bpe import Vocabulary
 from .pretrained import NESTED, pretraining_of, stage_of
 from .pretraining import Pretrain
 from .targets import Targets
+from .tasks import Task
 from .vocabularies import learn_vocabulary, limits_for
 from ...runs.folder import RunFolder
 from ...runs.lock import wait_until_free
 from ...runs.placing import move_aside, stored_run
 
-# %% ../../../nbs/methods/prise/stages.ipynb #325a8296
+# %% ../../../nbs/methods/prise/stages.ipynb #25781913
 _FIRST, _THIRD = declared_fields(Pretrain), declared_fields(Adapt)
 _OWN_IN_EACH = ("steps", "batch_size", "lr")
 _OF_THE_LAST = (*_OWN_IN_EACH, "schedule", "warmup", "lr_floor", "clip")
@@ -54,6 +55,7 @@ class Stages:
         at_least(0, clips=convert("clips", given.get("clips"), int | None))
         self._out = absolute(given["out"]) if "out" in given else None
         self._there = stored_run(self._out) if self._out else None
+        self._holds = stage_of(self._there) if self._there else None
         self.pretrained: RunFolder | None = self._earlier()
         self.adapts = self.stage in ("all", "3")
         self._cloning = self.adapts and self.adapt().arms == ["bc"]
@@ -72,9 +74,6 @@ class Stages:
         if self.adapts:
             check_early(self.adapt(), self.adapt_options())
 
-    def _holds(self, stage: int) -> bool:
-        return bool(self._there and stage_of(self._there) == stage)
-
     def _earlier(self) -> RunFolder | None:
         """The pre-training that is given, or that `out` has and this call does not train."""
         restart, out = self._options.get("restart"), self._out
@@ -91,9 +90,9 @@ class Stages:
                     "another `out`."
                 )
             return run
-        if self._there and self._holds(1) and self.stage in ("2", "3"):
+        if self._there and self._holds == 1 and self.stage in ("2", "3"):
             return self._there
-        if self._there and self._holds(3) and self.stage != "1":
+        if self._there and self._holds == 3 and self.stage != "1":
             stands = self._there.manifest["method"]["config"]["pretrained"]
             return pretraining_of(self._there) if stands and not restart else None
         if out and self.stage in ("2", "3") and (out / NESTED).exists():
@@ -139,22 +138,23 @@ class Stages:
         if self.stage == "1":
             return read_options(own | self._options | self._allowed(_PREFIXED, ()))
         options = {k: v for k, v in self._options.items() if k not in _OF_THE_LAST} | own
-        if self._out and not self._holds(1):
+        if self._out and self._holds != 1:
             options["out"] = self._out / NESTED
         later = {*_OF_THE_LAST, *_THIRD.keys() - _FIRST.keys()}
         return read_options(options | self._allowed(_PREFIXED, later))
 
-    def look(self) -> tuple[Pretrain | None, Targets | None]:
-        """Open the data of the stages to come, so that a slip shows before any training."""
-        facts = self.pretrained and self.pretrained.manifest["facts"]
-        if self.pretrain:
-            facts = self.pretrain.facts = self.pretrain.prepare()
-        if self.stage == "1":
-            return self.pretrain, None
+    def look(self) -> dict[int, list[Task]]:
+        """The tasks of the stages to be trained. A slip in any of them shows before training."""
+        facts, found = self.pretrained.manifest["facts"] if self.pretrained else None, {}
         adapt = self.adapt()
         first = adapt._stage_one() if self.pretrained else self._first
-        limits_for(self._first.preset, self._given).check(first.codes)
-        return self.pretrain, Targets(adapt, first, facts) if self.adapts else None
+        if self.stage != "1" and "prise" in adapt.arms:
+            limits_for(self._first.preset, self._given).check(first.codes)
+        if self.pretrain:
+            facts, found[1] = self.pretrain.prepare(), self.pretrain._tasks
+        if self.adapts:
+            found[3] = Targets(adapt, first, facts).tasks
+        return found
 
     def pretrain_options(self) -> dict[str, Any]:
         """Stage 1's options for `fit`. With `restart`, all of `out` is first moved aside."""
@@ -193,6 +193,6 @@ class Stages:
             options["init_from"] = None
         # `out` is stage 1's own, or that has been branched: this is then another experiment.
         trained = self.pretrain and self.pretrained and self.pretrained.path
-        if self._out and (self._holds(1) or (trained and trained != self._out / NESTED)):
+        if self._out and (self._holds == 1 or (trained and trained != self._out / NESTED)):
             options["out"] = None
         return read_options(options)

@@ -72,13 +72,13 @@ def name_of(given: str) -> str:
     """The name of the task that a user means."""
     return task_name(_label(given))
 
-# %% ../../../nbs/methods/prise/tasks.ipynb #da77c428
+# %% ../../../nbs/methods/prise/tasks.ipynb #d641d064
 def _labels(dataset: Episodes) -> list[str]:
     """The task of each episode."""
     if env := collected_in(dataset.path):
         return [_label(env)] * len(dataset)
     root = dataset._source.reader.root.absolute()
-    files = [root / dataset._index.file(position) for position in dataset._positions]
+    files = [root / dataset._index.file(position) for position in dataset._positions.tolist()]
     if dataset.format == "prise-npz":
         return [file.parent.name.removesuffix(FOLDER_ENDING) for file in files]
     if dataset.format == "robomimic":
