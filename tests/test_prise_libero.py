@@ -62,6 +62,7 @@ def test_the_reference_model_goes_through_all_stages_and_acts_on_what_it_was_sho
         min_frequency=2,
         eval_episodes=1,
         max_steps=12,
+        videos=0,
         clips=1,
     )
     shapes = first.manifest["facts"]["shapes"]

@@ -41,7 +41,7 @@ from .targets import Targets
 from .tasks import check_choice, names_in
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/prise/adapting.ipynb #ab652d72
+# %% ../../../nbs/methods/prise/adapting.ipynb #cebdc371
 # Runs that differ only in these, and in their seeds, are repeats of one experiment.
 _FOLLOWS_FROM_SEEDS = [
     "frozen_weights",
@@ -224,8 +224,10 @@ class Adapt(Method):
         """The preset's options. In few-shot adaptation, the batch grows with the tasks."""
         options, targets = super().defaults(given), self._targets
         if targets.multitask:
-            return options | presets.MULTITASK[self.preset]
-        return options | {"batch_size": presets.FEW_SHOT[self.preset][0] * len(targets.tasks)}
+            return options | presets.AMOUNTS[self.preset].multitask
+        return options | {
+            "batch_size": presets.AMOUNTS[self.preset].task_batch * len(targets.tasks)
+        }
 
     @property
     def _finetunes(self) -> bool:

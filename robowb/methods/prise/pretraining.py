@@ -58,7 +58,7 @@ def as_trained_on(batch: dict[str, Any], design: Design, step: Step) -> dict[str
         return batch
     return batch | {"images": augmented(batch["images"], design.jitter, design.shift)}
 
-# %% ../../../nbs/methods/prise/pretraining.ipynb #f3cda3a7
+# %% ../../../nbs/methods/prise/pretraining.ipynb #04eb3b34
 class Pretrain(Method, Design):
     """PRISE's first stage: a few action codes, learned from many tasks."""
 
@@ -90,7 +90,7 @@ class Pretrain(Method, Design):
         if not self.data:
             self.tasks = self.tasks or presets.pretraining_tasks(self.preset)
         if self.pretrain_demos is None and (not self.data or self.preset == "reference"):
-            self.pretrain_demos = presets.COLLECTED[self.preset]
+            self.pretrain_demos = presets.AMOUNTS[self.preset].collected
         if self.preset == "metaworld" and not self.data and self.vision != "none":
             self.cameras = self.cameras or ["corner2"]
         self.language = lasting_source(self.language)

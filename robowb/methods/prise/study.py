@@ -17,7 +17,7 @@ from .reading import adaptations
 from .tables import codes_table, success_table, vocabulary_table
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/prise/study.ipynb #a14b45ee
+# %% ../../../nbs/methods/prise/study.ipynb #53e64d19
 SEEDS = (0, 1, 2)
 
 
@@ -28,7 +28,7 @@ def learning_runs() -> dict[str, dict[str, Any]]:
         runs[first := f"seed-{seed}"] = {"seed": seed, "demo_seed": seed}
         later = {"seed": seed, "stage": "3", "pretrained": Path(first)}
         runs[f"{first}-one-demo"] = later | {"demo_seed": seed, "demos": 1}
-        runs[f"{first}-multitask"] = later | {"multitask": True, "eval_episodes": 25}
+        runs[f"{first}-multitask"] = later | {"multitask": True, "eval_episodes": 20}
     return runs
 
 

@@ -21,7 +21,7 @@ from .tasks import Task, check_enough, name_of, widths_of
 if TYPE_CHECKING:
     from robowb.methods.prise.adapting import Adapt
 
-# %% ../../../nbs/methods/prise/targets.ipynb #32d22285
+# %% ../../../nbs/methods/prise/targets.ipynb #5f9a2924
 class Targets:
     """`first` is the method of stage 1, and `known` its facts, unless there is only cloning."""
 
@@ -43,11 +43,13 @@ class Targets:
             # By default, the very episodes of stage 1.
             names = names or (None if method.target_data else first.tasks)
             seed = first.data_seed if method.demo_seed is None else method.demo_seed
-            usual = first.pretrain_demos or (None if data else presets.COLLECTED[method.preset])
+            usual = first.pretrain_demos or (
+                None if data else presets.AMOUNTS[method.preset].collected
+            )
             demos = demos or usual
         else:
             names = names or (None if data else presets.TARGETS.get(method.preset))
-            seed, demos = method.demo_seed or 0, demos or presets.FEW_SHOT[method.preset][1]
+            seed, demos = method.demo_seed or 0, demos or presets.AMOUNTS[method.preset].demos
         if not (data or names):
             raise BadInput(
                 "There is no task to learn. Give target_data, or target_tasks to collect."

@@ -24,7 +24,7 @@ from .clips import clip, frequent_skills
 from .coding import coded
 from .pretrained import Limits, Pretrained, Stored
 
-# %% ../../../nbs/methods/prise/vocabularies.ipynb #36fb3332
+# %% ../../../nbs/methods/prise/vocabularies.ipynb #63bcd13d
 def limits_for(preset: str, given: Mapping[str, Any]) -> Limits:
     """Stage 2's settings: those that are given, and else the preset's."""
     usual = {"vocab_size": 200, "min_frequency": 5, "max_token_length": 20} | presets.ADAPTING[
@@ -92,7 +92,7 @@ def learn_vocabulary(
     given = zip(Limits._fields, (vocab_size, min_frequency, max_token_length), strict=True)
     limits = limits_for(config["preset"], dict(given))
     limits.check(config["codes"])
-    usual = presets.CLIPS[config["preset"]]
+    usual = presets.AMOUNTS[config["preset"]].clips
     at_least(0, clips=(clips := convert("clips", usual if clips is None else clips, int)))
     if not (file := source.file(limits)).exists():
         check_writable(file)
