@@ -38,7 +38,7 @@ from .simulator import Simulator
 from .stage import Trial
 from ..outcomes.rollouts import ERRORS
 
-# %% ../../nbs/envs/collection.ipynb #bc578745
+# %% ../../nbs/envs/collection.ipynb #80d05377
 COLLECTION_FORMAT = 1
 HOPELESS_AFTER, BYTES_IN_MEMORY = 40, 5e8
 _COLUMNS = (
@@ -142,7 +142,8 @@ class Collection:
             pieces.folder / "attempts.jsonl",
             Script(self.recipe["policy"], self.recipe["noise"]),
         )
-        with log.open("a") as file, Progress("collecting", self.episodes, "episode") as progress:
+        label = f"collecting {self.env.name}"
+        with log.open("a") as file, Progress(label, self.episodes, "episode") as progress:
             # A kill may have cut the last line short.
             print(file=file, flush=True)
             attempts = self._attempts(pieces)
