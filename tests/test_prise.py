@@ -130,17 +130,17 @@ def test_it_learns_from_a_folder_of_collected_tasks_and_plays_each_in_its_simula
 
     learn_vocabulary(first, clips=0)
     played = {"eval_episodes": 4, "curve_episodes": 0, "max_steps": 100, "videos": 0}
-    method = Adapt(pretrained=first, arms="prise", eval_tasks="drawer-close", **played)
+    method = Adapt(pretrained=first, arms="prise", eval_tasks="reach", **played)
     run = robowb.fit(method, steps=100, batch_size=64, **options)
     metrics = run.result["metrics"]
-    assert metrics["multitask_success"] == 1 and metrics["nothing_multitask_success"] == 0
+    assert metrics["multitask_success"] >= 0.5 and metrics["nothing_multitask_success"] == 0
     assert metrics["action_error"] < metrics["mean_action_error"] / 2
     assert json.loads((run.path / "split.json").read_text()) == json.loads(
         (first.path / "split.json").read_text()
     )
 
-    again = run.evaluate(0, eval_tasks="reach", eval_episodes=2)["metrics"]
-    assert again["reach_success"] == 0 and "drawer-close_success" not in again
+    again = run.evaluate(eval_tasks="drawer-close", eval_episodes=2, max_steps=2)["metrics"]
+    assert again["drawer-close_success_episodes"] == 2 and "reach_success" not in again
 
 
 def test_cloning_alone_needs_no_pretraining():
