@@ -132,7 +132,7 @@ def success(
     # The curve has the tasks in its stored rows, so that it is not one panel for each.
     return found | (each if evaluation.final else {})
 
-# %% ../../../nbs/methods/prise/judging.ipynb #3721947a
+# %% ../../../nbs/methods/prise/judging.ipynb #17de624a
 def action_errors(
     model: SkillPolicy, held_out: Steps, mean_action: Tensor, evaluation: Evaluation
 ) -> dict[str, float]:
@@ -145,7 +145,7 @@ def action_errors(
         for heads, own, rows in model.shares(batch):
             for guess, head in zip(guesses, heads.values(), strict=False):
                 guess[rows] = model.likeliest(head, model.observer(head)(own, 1)[:, 0])
-        return (guesses - action).abs().mean(2).cpu()
+        return torch.abs(guesses - action).mean(2).cpu()
 
     means = torch.cat(evaluation.map(errors, held_out.spread(512, 64)), 1).mean(1)
     names = [f"{arm}_action_error" for arm in [*model.arms[1:], "mean"]]
