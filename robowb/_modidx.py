@@ -2828,6 +2828,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'robowb/methods/prise/skills.py'),
                                              'robowb.methods.prise.skills.Skills.__init__': ( 'methods/prise/skills.html#skills.__init__',
                                                                                               'robowb/methods/prise/skills.py'),
+                                             'robowb.methods.prise.skills.Skills.actor': ( 'methods/prise/skills.html#skills.actor',
+                                                                                           'robowb/methods/prise/skills.py'),
                                              'robowb.methods.prise.skills.Skills.forward': ( 'methods/prise/skills.html#skills.forward',
                                                                                              'robowb/methods/prise/skills.py'),
                                              'robowb.methods.prise.skills.Skills.quantise': ( 'methods/prise/skills.html#skills.quantise',

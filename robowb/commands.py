@@ -60,7 +60,7 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
     )
 
-# %% ../nbs/commands.ipynb #8a76f34d
+# %% ../nbs/commands.ipynb #12fcf329
 def _run_job(job: "Job") -> None:
     """Run a job, and print the result of each run that it made."""
     from robowb.batch.running import run_jobs
@@ -76,7 +76,9 @@ def _run_job(job: "Job") -> None:
         _print_metrics(result["metrics"])
         print(f"For plots: robowb report {shlex.quote(shown(folder))}")
     if job.output and not job.runs:
-        print(f"The notebook made no run. Its executed copy is {shown(job.output)}.")
+        print(
+            f"The notebook finished, with no call of fit. Its executed copy is {shown(job.output)}."
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -33,6 +33,8 @@ def test_the_stages_one_by_one_are_the_stages_at_once():
     first, _ = stages(stage=1, out="first", deterministic=True)
     with pytest.raises(robowb.BadInput, match="no vocabulary size50-frequency5-length10"):
         stages(stage=3, pretrained="first", out="third")
+    with pytest.raises(robowb.BadInput, match="has codes and no policy"):
+        first.load().actor()
     stages(stage=2, pretrained="first")
     stages(stage=2, out="first", vocab_size=12)
     _, third = stages(stage=3, pretrained="first", out="third", deterministic=True)

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['Quantised', 'Skills']
 
-# %% ../../../nbs/methods/prise/skills.ipynb #d46d4ba6
+# %% ../../../nbs/methods/prise/skills.ipynb #bd6ab223
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
+from ...base.errors import BadInput
 from .decoders import Deterministic, new_decoder
 from .design import Design, Shapes
 from .layers import Scaling, orthogonal, perceptron
 from .observer import Observer
 
-# %% ../../../nbs/methods/prise/skills.ipynb #9462c270
+# %% ../../../nbs/methods/prise/skills.ipynb #51e9660a
 class Quantised(NamedTuple):
     """Three losses for each sample and step, `(B, K)`; the encoder's outputs and their codes."""
 
@@ -46,6 +47,13 @@ class Skills(nn.Module):
         self.projector, self.predictor = (perceptron(width, hidden, width) for _ in range(2))
         self.register_buffer("usage", torch.zeros(design.codes, dtype=torch.int64))
         orthogonal(self)
+
+    def actor(self, task: str | None = None, arm: str | None = None) -> NoReturn:
+        """Only the model of stage 3 can act."""
+        raise BadInput(
+            "This is a pre-training, which has codes and no policy. Train stage 3 on it "
+            "(-p pretrained RUN), and load that run."
+        )
 
     def quantise(self, z: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """For actions in the robot's units: the encoder's outputs, and their nearest codes."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARAMETERS', 'Stages']
 
-# %% ../../../nbs/methods/prise/stages.ipynb #fa783033
+# %% ../../../nbs/methods/prise/stages.ipynb #f7de3e21
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ...base.errors import BadInput, check_names
 from ...base.files import absolute
-from ...base.progress import shown
+from ...base.progress import note, shown
 from ...base.values import at_least, convert
 from ...engine.method import declared_fields
 from ...engine.options import OPTION_TYPES, options_among, read_options
@@ -29,7 +29,7 @@ from ...runs.folder import RunFolder
 from ...runs.lock import wait_until_free
 from ...runs.placing import move_aside, stored_run
 
-# %% ../../../nbs/methods/prise/stages.ipynb #25781913
+# %% ../../../nbs/methods/prise/stages.ipynb #f266dbb5
 _FIRST, _THIRD = declared_fields(Pretrain), declared_fields(Adapt)
 _OWN_IN_EACH = ("steps", "batch_size", "lr")
 _OF_THE_LAST = (*_OWN_IN_EACH, "schedule", "warmup", "lr_floor", "clip")
@@ -73,6 +73,11 @@ class Stages:
             )
         if self.adapts:
             check_early(self.adapt(), self.adapt_options())
+        if self.adapts and self._out and self._holds == 1:
+            note(
+                f"{shown(self._out)} holds stage 1, so stage 3 is named after its experiment. To "
+                "name it yourself, give this folder as pretrained, and another as out."
+            )
 
     def _earlier(self) -> RunFolder | None:
         """The pre-training that is given, or that `out` has and this call does not train."""

@@ -21,8 +21,10 @@ from .reading import ARM_WORDS, Adaptation, adaptations, sources
 from ...outcomes.rates import Interval
 from ...runs.folder import RunFolder
 
-# %% ../../../nbs/methods/prise/tables.ipynb #bf3f49d1
-NO_PRETRAINING = "There is no finished pre-training among these runs, or where they expect theirs."
+# %% ../../../nbs/methods/prise/tables.ipynb #cf3eb2e5
+NO_PRETRAINING = (
+    "No finished pre-training was found. If it has moved, name its new folder among the runs."
+)
 NO_VOCABULARY = "No vocabulary has been learned, or its pre-training is no longer there."
 NO_SUCCESS = "There is no success to show: no run of stage 3 has finished playing in a simulator."
 
@@ -81,7 +83,7 @@ def lead(results: Sequence[Mapping[str, Any]], arm: str) -> Interval | None:
     least, most = (np.mean([own[f"{name}_{side}"] for own in results]) for side in ("low", "high"))
     return Interval(mean, max(-1, np.fmin(low, least)), min(1, np.fmax(high, most)))
 
-# %% ../../../nbs/methods/prise/tables.ipynb #a312e3e9
+# %% ../../../nbs/methods/prise/tables.ipynb #1ed9db78
 def _leads(one: Adaptation) -> str:
     said = []
     for arm in one.arms[1:]:
@@ -120,7 +122,7 @@ def success_table(runs: Sequence[RunFolder]) -> Shown:
             }
             for task, (name, results) in one.rates().items()
         ]
-        shown += paragraph(f"{one.label}: {count_states(one.runs)}.{_cautions(one)}")
+        shown += paragraph(f"{one.label}. Runs: {count_states(one.runs)}.{_cautions(one)}")
         if rows:
             shown, played = shown + table(rows) + paragraph(_leads(one)), True
     notes = "Brackets hold 95% intervals: over episodes, or over seeds where that is wider."
