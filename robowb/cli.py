@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 
-# %% ../nbs/cli.ipynb #0a852550
+# %% ../nbs/cli.ipynb #ef638b70
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message.rstrip('.')}. See `{self.prog} --help`.")
@@ -35,6 +35,19 @@ def _add_values(command: argparse.ArgumentParser, meaning: str) -> None:
         type=lambda word: word.removeprefix("\0"),
         help=f"{meaning}; may be repeated",
     )
+
+
+def _add_cluster(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("clusters")
+    group.add_argument("--nodes", metavar="N", help="the machines that share a run's ranks")
+    group.add_argument("--slurm", action="store_true", help="submit to Slurm, and follow it")
+    group.add_argument(
+        "--sbatch",
+        action="append",
+        metavar="NAME=VALUE",
+        help="submit with this option of sbatch, such as time=8:00:00; may be repeated",
+    )
+    group.add_argument("--detach", action="store_true", help="only submit, and do not follow")
 
 
 def _add_collect(command: argparse.ArgumentParser) -> None:
@@ -201,6 +214,29 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     command.add_argument("--nproc", metavar="N", help="the number of ranks")
     command.add_argument("--out", metavar="DIR", help="the run's folder")
+    _add_cluster(command)
+
+    command = add(
+        "sweep", "sweep", "run a notebook over a grid; the same command does what is left"
+    )
+    command.add_argument(
+        "spec",
+        metavar="SPEC.yaml",
+        help="a file with notebook, parameters, grid, include and metric",
+    )
+    _add_values(command, "set a parameter in every run; this wins over the file")
+    command.add_argument("--nproc", metavar="N", help="the number of ranks of each run")
+    command.add_argument(
+        "--out",
+        dest="folder",
+        metavar="DIR",
+        help="the sweep's folder; by default named after SPEC",
+    )
+    command.add_argument(
+        "--jobs", metavar="N", help="the most runs at a time; by default one for each GPU or core"
+    )
+    command.add_argument("--dry-run", action="store_true", help="only check and list the runs")
+    _add_cluster(command)
 
     command = add("resume", "resume", "continue a run from its folder, or branch a new run off it")
     command.add_argument("run", metavar="RUN", help="the run's folder")
@@ -216,9 +252,13 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command.add_argument(
         "--out", metavar="DIR", help="the folder of a new branch, which may change any parameter"
     )
+    _add_cluster(command)
+
+    command = add("join", "join", "be a further node of a run that was started with --nodes")
+    command.add_argument("run", metavar="RUN", help="the run's folder, on a shared file system")
 
     command = add("stop", "stop", "ask runs to save and leave, and wait until they have")
-    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, or folders of runs")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, sweeps or folders of runs")
 
     command = add("status", "status", "show how runs stand")
     command.add_argument(
@@ -230,7 +270,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     command = add("eval", "evaluate", "evaluate a checkpoint again")
     command.add_argument("run", metavar="RUN", help="the run's folder")
-    command.add_argument("--step", metavar="N", help="a saved step, or best; by default the latest")
+    command.add_argument(
+        "--step", metavar="N", help="a saved step, best or all; by default the latest"
+    )
     command.add_argument(
         "--out", dest="folder", metavar="DIR", help="a new folder for its rollouts and pictures"
     )
@@ -240,11 +282,17 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
 
     command = add("report", "report", "write one self-contained HTML file about one run or several")
-    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, or folders of runs")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, sweeps or folders of runs")
     command.add_argument(
         "--out",
         metavar="FILE.html",
         help="by default report.html in the one folder named, or else here",
+    )
+    command.add_argument(
+        "--metric", metavar="NAME", help="what to compare by; --metric=-NAME if lower is better"
+    )
+    command.add_argument(
+        "--export", metavar="DIR", help="also write CSV, Markdown, LaTeX, PDF and SVG there"
     )
 
     _add_data_commands(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['demo', 'learn']
 
-# %% ../nbs/studies.ipynb #7c419cf8
+# %% ../nbs/studies.ipynb #468ab65d
+import functools
 import importlib
 import time
 from collections.abc import Mapping
@@ -19,12 +20,13 @@ from .base.processes import cores
 from .base.progress import note, shown
 from .base.settings import settings
 from .base.values import several
+from .batch.machine import fits_cores
 from .batch.notebooks import open_notebook, shipped
 from .batch.report import write_report
 from .batch.running import Job, run_jobs
 from .runs.folder import RunFolder
 
-# %% ../nbs/studies.ipynb #6568d82a
+# %% ../nbs/studies.ipynb #69ec6fe6
 def _study(method: str) -> ModuleType:
     check_names([method], shipped("train"), "There is no method")
     return importlib.import_module(f"robowb.methods.{method}.study")
@@ -47,7 +49,7 @@ def _run_study(
     later = [job for job in jobs if any(isinstance(v, Path) for v in plan[job.label].values())]
     for wave in ([job for job in jobs if job not in later], later):
         # On two cores, three runs at once end sooner than two and then one.
-        run_jobs(wave, max(3, cores()))
+        run_jobs(wave, functools.partial(fits_cores, budget=max(3, cores())))
         if unfinished := [job for job in wave if job.error]:
             kinds = {type(job.error) for job in unfinished}
             kind = next(kind for kind in (RunFailed, BadInput, Stopped) if kind in kinds)

@@ -5,23 +5,28 @@
 # %% auto #0
 __all__ = ['read_weights', 'weight_history', 'plot_weights']
 
-# %% ../../nbs/analysis/weights.ipynb #e9eb2d7c
+# %% ../../nbs/analysis/weights.ipynb #2c91a6e4
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import safetensors
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from .curves import finish_axis
-from ..base.display import COLOURS, Plot, legend, panels
+from ..base.display import COLOURS, Plot, legend, literal, panels
 from ..base.progress import note
 from ..runs.checkpoints import FROZEN_FILE, checkpoint_folder, damage
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/analysis/weights.ipynb #b16847d8
+# %% ../../nbs/analysis/weights.ipynb #ec48c869
+_MOST_LABELS = 150
+
+
 def read_weights(file: Path) -> Iterator[tuple[str, NDArray[np.floating]]]:
     """The floating-point tensors of a safetensors file, by name."""
     for name, tensor in sorted(safetensors.deserialize(file.read_bytes())):
@@ -59,25 +64,51 @@ def weight_history(run: RunFolder, most: int = 12) -> pd.DataFrame:
             rows.append(
                 (step, name, " × ".join(map(str, values.shape)), values.size, _rms(values), change)
             )
-    return pd.DataFrame(rows, columns=["step", "tensor", "shape", "values", "rms", "change"])
+    frame = pd.DataFrame(rows, columns=["step", "tensor", "shape", "values", "rms", "change"])
+    start = frame.groupby("tensor")["rms"].transform("first")
+    norm = frame["rms"] * frame["values"] ** 0.5
+    return frame.assign(norm=norm, drift=frame["change"] / start.where(start > 0))
+
+
+def _layers(history: pd.DataFrame) -> list[str]:
+    """The matrices and kernels, or else all tensors, with `10` after `9`."""
+    matrices = history[history["shape"].str.contains("×")]
+    names = (history if matrices.empty else matrices)["tensor"].unique()
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
+
+
+def _draw_map(axis: Axes, values: pd.DataFrame, labelled: bool) -> None:
+    """A row for each layer and a column for each checkpoint. Zero and no value are blank."""
+    cells = values.where(np.isfinite(values) & (values > 0)).to_numpy(float).T
+    if not np.isnan(cells).all():
+        image = axis.imshow(cells, aspect="auto", norm="log", interpolation="nearest")
+        axis.figure.colorbar(image, aspect=max(20, len(cells)), location="right")
+    rows = range(0, len(cells), -(-len(cells) // _MOST_LABELS))
+    columns = np.unique(np.linspace(0, len(values) - 1, 4).round().astype(int))
+    axis.set_yticks(rows, [literal(values.columns[row][-48:]) for row in rows], fontsize=7)
+    axis.set_xticks(columns, [f"{values.index[column]:,}" for column in columns])
+    axis.set(xlabel="step", xlim=(-0.5, len(values) - 0.5), ylim=(len(cells) - 0.5, -0.5))
+    axis.tick_params(labelleft=labelled)
+    axis.grid(False)
 
 
 def plot_weights(history: pd.DataFrame) -> Plot:
-    """The size of the largest tensors, and how far they have moved from the start."""
+    """Each layer's norm, and its distance from the first checkpoint as a share of its norm there."""
     if history.empty:
         return panels(0)[0]
-    largest = history.groupby("tensor")["values"].max().nlargest(len(COLOURS)).index
-    figure, axes = panels(2, size=(4.9, 2.8))
-    lines = {}
-    for axis, column, title in zip(
-        axes,
-        ["rms", "change"],
-        ["rms", f"rms of the change since step {history['step'].min()}"],
-        strict=True,
-    ):
-        for name, colour in zip(sorted(largest), COLOURS, strict=False):
-            rows = history[history["tensor"] == name]
-            (lines[name],) = axis.plot(rows["step"], rows[column], "o-", color=colour, markersize=3)
+    layers, lines = _layers(history), {}
+    few = len(layers) <= len(COLOURS)
+    height = 2.8 if few else 1.2 + 0.13 * min(len(layers), _MOST_LABELS)
+    figure, axes = panels(2, size=(4.9, height))
+    titles = {"norm": "norm", "drift": f"drift since step {history['step'].min():,}"}
+    for axis, (column, title) in zip(axes, titles.items(), strict=True):
+        values = history.pivot(index="step", columns="tensor", values=column)[layers]
+        if not few:
+            _draw_map(axis, values, labelled=column == "norm")
+            axis.set_title(title, fontsize=10)
+            continue
+        for name, colour in zip(layers, COLOURS, strict=False):
+            (lines[name],) = axis.plot(values[name], "o-", color=colour, markersize=3)
         finish_axis(axis, title)
     if lines:
         legend(figure, lines)

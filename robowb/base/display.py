@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'GREY', 'Plot', 'literal', 'panels', 'legend', 'Shown', 'cell_text', 'paragraph', 'table', 'pairs',
            'figure_html', 'video', 'picture']
 
-# %% ../../nbs/base/display.ipynb #238a81ea
+# %% ../../nbs/base/display.ipynb #1a31c0de
 import base64
 import html
 import io
@@ -17,11 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# %% ../../nbs/base/display.ipynb #a56a247b
+# %% ../../nbs/base/display.ipynb #e008f83e
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 GREY = "#555555"
@@ -37,6 +38,11 @@ class Plot(Figure):
         return buffer.getvalue()
 
     _repr_png_ = png
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        """As matplotlib's, but a PDF has TrueType fonts, which publishers ask for."""
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **kwargs)
 
 
 def literal(text: object) -> str:

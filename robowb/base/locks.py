@@ -5,53 +5,81 @@
 # %% auto #0
 __all__ = ['locked', 'is_locked', 'private_folders', 'private_folder']
 
-# %% ../../nbs/base/locks.ipynb #0a1b1a4f
+# %% ../../nbs/base/locks.ipynb #609b95e1
 import contextlib
+import errno
 import fcntl
 import os
+import random
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .claims import claimed, claims
 from .processes import kept_from_forks
 
-# %% ../../nbs/base/locks.ipynb #495c43c4
-def _try_lock(descriptor: int, mode: int) -> bool:
+# %% ../../nbs/base/locks.ipynb #238cc18f
+def _try_lock(descriptor: int, mode: int) -> bool | None:
+    """Whether the `flock` was given. `None` means that the file system has none."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return None
+    return True
+
+
+def _take(file: Path, descriptor: int, held: contextlib.ExitStack) -> bool:
+    """Try once for the `flock` and then the claim. `held` lets go of them."""
+    if (flock := _try_lock(descriptor, fcntl.LOCK_EX)) is False:
+        return False
+    with contextlib.ExitStack() as attempt:
+        # Closing is not enough: a child that was forked an instant ago may still have its copy.
+        attempt.callback(_try_lock, descriptor, fcntl.LOCK_UN)
+        if any(claim.is_live(bool(flock)) for claim in claims(file)):
+            return False
+        mine = attempt.enter_context(claimed(file))
+        others = [claim for claim in claims(file) if claim.file != mine]
+        if any(claim.is_live(bool(flock)) for claim in others):
+            return False
+        for claim in others:
+            claim.file.unlink(missing_ok=True)
+        held.push(attempt.pop_all())
     return True
 
 
 @contextlib.contextmanager
-def locked(file: Path, refusal: Exception) -> Iterator[None]:
-    """Hold the lock on a file, or raise `refusal` if another process does."""
-    descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        with kept_from_forks(descriptor):
-            # `is_locked` takes the lock for an instant, so one refusal does not prove a holder.
-            deadline = time.monotonic() + 1
-            while not _try_lock(descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise refusal
-                time.sleep(0.05)
-            yield
-    finally:
-        # A child that was forked an instant ago may not have dropped its copy yet.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def locked(file: Path, refusal: Exception, seconds: float = 1) -> Iterator[None]:
+    """Hold the lock on a file, or raise `refusal` if another process does for `seconds`.
+
+    `is_locked` takes the lock for an instant, so one failed try does not prove a holder.
+    """
+    with contextlib.ExitStack() as held:
+        held.callback(os.close, descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666))
+        held.enter_context(kept_from_forks(descriptor))
+        began = time.monotonic()
+        while not _take(file, descriptor, held):
+            if (waited := time.monotonic() - began) >= seconds:
+                raise refusal
+            # Two that stepped back together must not come again together. The shared generator
+            # may be a seeded one.
+            time.sleep(random.SystemRandom().uniform(0.02, 0.08) * (1 if waited < 2 else 10))
+        yield
 
 
 def is_locked(file: Path) -> bool:
-    """Whether a living process holds the lock on a file."""
+    """Whether a living process holds the lock on a file, on any machine."""
     try:
         with file.open("rb") as opened:
-            return not _try_lock(opened.fileno(), fcntl.LOCK_SH)
+            flock = _try_lock(opened.fileno(), fcntl.LOCK_SH)
     except (FileNotFoundError, NotADirectoryError):
         return False
+    return flock is False or any(claim.is_live(bool(flock)) for claim in claims(file))
 
 # %% ../../nbs/base/locks.ipynb #b2c89df9
 def private_folders(kind: str) -> list[Path]:

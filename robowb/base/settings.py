@@ -16,7 +16,7 @@ from typing import Any, Literal, get_type_hints
 from .errors import BadInput, check_names
 from .values import at_least, convert
 
-# %% ../../nbs/base/settings.ipynb #20558f98
+# %% ../../nbs/base/settings.ipynb #3139bb22
 WandbMode = Literal["disabled", "offline", "online"]
 
 
@@ -34,6 +34,8 @@ class Settings:
     wandb_mode: WandbMode = "disabled"
     wandb_project: str = "robowb"
     libero_assets: Path | None = None
+    slurm_options: str = ""
+    slurm_setup: str = ""
 
 
 _TYPES = get_type_hints(Settings)
@@ -64,7 +66,8 @@ def _read_ini(path: Path) -> dict[str, str] | None:
     except configparser.Error as error:
         raise BadInput(f"Cannot read {path}. Write `name = value` lines.\n{error}") from None
     sections = [parser[name] for name in parser if name.strip().lower() == "robowb"]
-    return {name: value.strip("\"'") for section in sections for name, value in section.items()}
+    quoted = re.compile(r"""^(["'])((?:(?!\1).)*)\1$""")
+    return {name: quoted.sub(r"\2", text) for section in sections for name, text in section.items()}
 
 
 def settings() -> Settings:

@@ -32,7 +32,7 @@ from ..base.locks import private_folder
 from ..base.processes import kill_family
 from .notebooks import Notebook
 
-# %% ../../nbs/batch/execution.ipynb #46174e99
+# %% ../../nbs/batch/execution.ipynb #872809ea
 def _interrupted(name: str) -> Stopped:
     return Stopped(f"{name} was interrupted. Run the same command again to continue.")
 
@@ -68,7 +68,14 @@ def _explain(error: Exception, name: str) -> Explained:
 class Execution:
     """One execution of a notebook, which starts at once. Close it when its output has been used."""
 
-    def __init__(self, notebook: Notebook, parameters: Mapping[str, Any], **more: Any) -> None:
+    def __init__(
+        self,
+        notebook: Notebook,
+        parameters: Mapping[str, Any],
+        environment: Mapping[str, str] | None = None,
+        **more: Any,
+    ) -> None:
+        self._environment = {**os.environ, **(environment or {})}
         self._scratch = contextlib.ExitStack()
         self._folder, self._notebook, self._parameters = (
             self._scratch.enter_context(private_folder("job")),
@@ -109,7 +116,7 @@ class Execution:
             async def start_kernel(self, **kwargs: Any) -> None:  # type: ignore[override]
                 # The kernel also echoes what its cells print, which the notebook already keeps.
                 with (folder / "kernel.log").open("wb") as log:
-                    environment = {**os.environ, JOB_VARIABLE: str(folder)}
+                    environment = execution._environment | {JOB_VARIABLE: str(folder)}
                     await super().start_kernel(
                         **kwargs | {"env": environment, "stdout": log, "stderr": log}
                     )

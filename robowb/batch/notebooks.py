@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['shipped', 'Notebook', 'open_notebook']
 
-# %% ../../nbs/batch/notebooks.ipynb #da26964d
+# %% ../../nbs/batch/notebooks.ipynb #e3689fa8
+import functools
 import importlib.util
 import json
 import os
@@ -17,7 +18,7 @@ from typing import Any
 from ..base.errors import BadInput, suggestion
 from .parameters import Parameter, check_values, read_cell
 
-# %% ../../nbs/batch/notebooks.ipynb #6db58b89
+# %% ../../nbs/batch/notebooks.ipynb #88a43f03
 def shipped(kind: str) -> dict[str, Path]:
     """The shipped notebooks of a kind, `train`, `reports` or `templates`, by name."""
     spec = importlib.util.find_spec("robowb")
@@ -46,7 +47,7 @@ class Notebook:
         """Its first heading."""
         return next((s.split("\n")[0].lstrip("# ") for s in self._sources("markdown")), "")
 
-    @property
+    @functools.cached_property
     def parameters(self) -> dict[str, Parameter]:
         """What its cell with the tag `parameters` declares."""
         cells = self._sources("parameters")
@@ -56,7 +57,7 @@ class Notebook:
 
     def check(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The given values, each of its parameter's type."""
-        if given and not self._sources("parameters"):
+        if given and not self.parameters and not self._sources("parameters"):
             raise BadInput(
                 f"{self.name} has no cell tagged 'parameters', so it takes no parameters. "
                 "In JupyterLab, add that tag in the property inspector, on the right."

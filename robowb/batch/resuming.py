@@ -22,7 +22,7 @@ from .running import Job
 from ..engine.options import OPTION_TYPES, options_among, read_options
 from ..runs.folder import STAGES, RunFolder
 
-# %% ../../nbs/batch/resuming.ipynb #72447459
+# %% ../../nbs/batch/resuming.ipynb #f2babdd5
 def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     manifest = run.manifest
     check_names(
@@ -66,9 +66,7 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
     return Job(notebook, parameters, resume={"fit": call["fit"], "options": options}, out=run.path)
 
 
-def resuming_job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
-    """The job that continues `run`, with some parameters changed."""
-    read_options(options_among(changes))
+def _job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     manifest = run.manifest
     name, file = manifest["notebook"], manifest["call"]["file"]
     if file and name in shipped("train"):
@@ -76,3 +74,10 @@ def resuming_job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     if file and os.path.exists(file) and not manifest["method"].get("whole", True):
         return _from_notebook(run, open_notebook(file), changes)
     return _from_stored_method(run, changes)
+
+
+def resuming_job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
+    """The job that continues `run`, with some parameters changed."""
+    needs = run.manifest["call"]["options"] | read_options(options_among(changes))
+    (job := _job(run, changes)).needs = needs
+    return job

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['SECONDS_FOR_A_CELL', 'Job', 'run_jobs']
 
-# %% ../../nbs/batch/running.ipynb #6b885f17
+# %% ../../nbs/batch/running.ipynb #d30ab71a
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput, Explained, Stopped
 from ..base.files import write_atomic
-from ..base.processes import cores
 from ..base.progress import Progress, note, shown
 from ..base.settings import settings
 from ..base.stopping import StopRequest, stop_on_signals
@@ -23,7 +22,7 @@ from .notebooks import Notebook
 from ..runs.folder import record_end
 from ..runs.lock import is_held
 
-# %% ../../nbs/batch/running.ipynb #963453c0
+# %% ../../nbs/batch/running.ipynb #1ffd665f
 SECONDS_FOR_A_CELL = 10.0
 
 
@@ -42,6 +41,13 @@ class Job:
     runs: list[Path] = field(default_factory=list)
     output: Path | None = None
     error: Explained | None = None
+    # The options of the run that it continues, for a scheduler, and its kernel's own variables.
+    needs: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    # A quiet job prints nothing. It keeps what its kernel is doing, and has warned of.
+    quiet: bool = False
+    doing: str = ""
+    warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.parameters = self.notebook.check(self.parameters)
@@ -53,21 +59,35 @@ class Job:
         """How many cores the job asks for."""
         return int((self.parameters.get("nproc") or 1) * (self.parameters.get("threads") or 1))
 
+    def withdrawn(self) -> str | None:
+        """A reason to stop this job alone, or not to start it."""
+        return None
+
+    def spare_place(self) -> Path:
+        """Where the executed notebook goes if it has made no run."""
+        name = f"{self.notebook.path.stem}-{self.label}".rstrip("-")
+        return settings().runs_dir / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
+
+    def begin(self) -> None:
+        """Called before its kernel starts."""
+
+    def end(self, stop: str | None) -> None:
+        """Called last, also if it was never started. `stop` is why it was asked to stop."""
+
 
 class _Active:
     """A job whose kernel is running. It shows here what the kernel says."""
 
     def __init__(self, job: Job) -> None:
+        job.begin()
+        about = {"resume": job.resume, "out": job.out and job.out.resolve()}
         self.job, self.execution = (
             job,
-            Execution(
-                job.notebook, job.parameters, resume=job.resume, out=job.out and job.out.resolve()
-            ),
+            Execution(job.notebook, job.parameters, job.environment, **about),
         )
         self._stop = StopRequest()
         self._prefix = f"{job.label}: " if job.label else ""
         self._progress: Progress | None = None
-        self._warned: set[str] = set()
 
     def _end_progress(self) -> None:
         if self._progress:
@@ -80,20 +100,25 @@ class _Active:
             match message:
                 case {"kind": "run", "path": path}:
                     self.job.runs.append(Path(path))
-                case {"kind": "note", "text": text} if text not in self._warned:
+                case {"kind": "note", "text": text} if text not in self.job.warnings:
                     # A notebook prepares its data to look at it, and `fit` does so again.
-                    self._warned |= {text} if text.startswith("Warning") else set()
-                    note(self._prefix + text)
+                    self.job.warnings += [text] if text.startswith("Warning") else []
+                    self.job.doing = text
+                    if not self.job.quiet:
+                        note(self._prefix + text)
+                case {"kind": "progress", "bar": bar, "done": done} if self.job.quiet:
+                    self.job.doing = f"{bar['label']}: {done:,}/{bar['total']:,}"
                 case {"kind": "progress", "bar": bar, "done": done, "detail": detail}:
                     label = self._prefix + bar["label"]
                     self._progress = self._progress or Progress(label, bar["total"], bar["unit"])
                     self._progress.update(done, detail)
                 case {"kind": "progress_ended"}:
                     self._end_progress()
+                    self.job.doing = ""
 
     def follow(self, reason: str | None) -> None:
         """Pass on a stop, whoever asked for it. A kernel that then takes too long is killed."""
-        self._stop.ask(self.execution.stop_reason or reason)
+        self._stop.ask(self.execution.stop_reason or reason or self.job.withdrawn())
         stop, execution = self._stop, self.execution
         if not stop.reason:
             return
@@ -122,6 +147,9 @@ class _Active:
             if not is_held(run):
                 record_end(run, "stopped", self._stop.reason or "interrupt")
         self.execution.close()
+        if was_running:
+            self.job.error = Stopped("It was interrupted.")
+        self.job.end(self._stop.reason or ("interrupt" if was_running else None))
 
     def finish(self) -> None:
         """File the executed notebook: with its runs, or by itself if it made none."""
@@ -130,8 +158,7 @@ class _Active:
         job.error = self.execution.error
         places = [run / "notebook.ipynb" for run in job.runs if run.is_dir()]
         if not places and not isinstance(job.error, BadInput | Stopped):
-            name = f"{job.notebook.path.stem}-{job.label}".rstrip("-")
-            places = [settings().runs_dir / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"]
+            places = [job.spare_place()]
         for place in places if job.filed and output.exists() else ():
             try:
                 write_atomic(place, output.read_bytes())
@@ -141,21 +168,29 @@ class _Active:
                     f"The executed notebook could not be written to {shown(place)}: "
                     f"{error.strerror}."
                 )
-        if job.label:
+        if job.label and not job.quiet:
             note(f"{job.label}: {job.error}" if job.error else f"{job.label}: finished")
 
 
-def run_jobs(jobs: Sequence[Job], budget: int | None = None) -> None:
-    """Run the jobs on `budget` cores, by default all, and record in each what came of it."""
-    waiting, active, budget, told = list(jobs), list[_Active](), budget or cores(), False
-    # Ranks wait for each other at every step, so they never share a core with another job.
-    unshared = min(budget, cores())
+def _leave_out(job: Job, reason: str | None) -> None:
+    job.error = Stopped("It was not started.")
+    job.end(reason)
+
+
+def run_jobs(
+    jobs: Sequence[Job],
+    admit: Callable[[Job, Sequence[Job]], bool] = lambda job, running: not running,
+    tick: Callable[[], None] = lambda: None,
+) -> None:
+    """Run each job when `admit` lets it start beside the others, and record what came of it."""
+    waiting, active, told = list(jobs), list[_Active](), False
     with stop_on_signals() as stop:
         try:
             while active or (waiting and not stop.reason):
-                used = sum(one.job.cores for one in active)
-                room = budget if waiting and waiting[0].cores == 1 else unshared
-                if waiting and not stop.reason and (not active or used + waiting[0].cores <= room):
+                if waiting and (reason := waiting[0].withdrawn()):
+                    _leave_out(waiting.pop(0), reason)
+                    continue
+                if waiting and not stop.reason and admit(waiting[0], [a.job for a in active]):
                     active.append(_Active(waiting.pop(0)))
                     continue
                 if stop.reason and not told:
@@ -163,15 +198,16 @@ def run_jobs(jobs: Sequence[Job], budget: int | None = None) -> None:
                     again = "Another Ctrl-C" if stop.reason == "interrupt" else "Ctrl-C twice"
                     note(f"Stopping ({stop.reason}): saving first. {again} leaves at once.")
                 for one in list(active):
+                    ended = one.execution.wait(0.1 / len(active))
                     one.follow(stop.reason)
-                    ended = one.execution.wait(0.1)
                     one.relay()
                     if ended:
                         one.finish()
                         active.remove(one)
                         one.close()
+                tick()
         finally:
             for one in active:
                 one.close()
-    for job in waiting:
-        job.error = Stopped("It was not started.")
+            for job in waiting:
+                _leave_out(job, stop.reason)

@@ -5,20 +5,18 @@
 # %% auto #0
 __all__ = ['entries', 'lack_of_budget', 'clear']
 
-# %% ../../nbs/data/budget.ipynb #a2a4899e
+# %% ../../nbs/data/budget.ipynb #d2741e37
 import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
-
-from filelock import Timeout
 
 from ..base.disk import free_bytes, size_text
 from ..base.files import Damaged, read_json
 from ..base.settings import settings
 from .cache import entry_lock
 
-# %% ../../nbs/data/budget.ipynb #549dc9ac
+# %% ../../nbs/data/budget.ipynb #67cf2416
 def entries(dataset: Path | None = None) -> list[dict[str, Any]]:
     """The entries of the cache, or those that were made for one dataset."""
     found = []
@@ -56,7 +54,7 @@ def clear(dataset: Path | None = None) -> list[dict[str, Any]]:
     removed = []
     for entry in entries(dataset):
         folder = Path(entry["path"])
-        with contextlib.suppress(Timeout, FileNotFoundError), entry_lock(folder).acquire(timeout=0):
+        with contextlib.suppress(TimeoutError, FileNotFoundError), entry_lock(folder, 0):
             # Renamed first, so that a half-removed entry is never taken for a whole one.
             if folder != (aside := folder.with_suffix(".partial")):
                 shutil.rmtree(aside, ignore_errors=True)

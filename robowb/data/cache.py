@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['CACHE_FORMAT', 'entry_path', 'write_recipe', 'entry_lock', 'changing', 'cached']
 
-# %% ../../nbs/data/cache.ipynb #71db1c7e
+# %% ../../nbs/data/cache.ipynb #8ce238bd
 import contextlib
+import math
 import shutil
+import socket
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ..base.errors import BadInput
 from ..base.files import digest, sync, write_json
+from ..base.locks import locked
+from ..base.processes import all_cores, shares_cores
 from ..base.progress import note
 from ..base.settings import settings
 
-# %% ../../nbs/data/cache.ipynb #17f5cc14
+# %% ../../nbs/data/cache.ipynb #00709c48
 CACHE_FORMAT = 1
 
 
@@ -33,30 +35,33 @@ def write_recipe(folder: Path, recipe: Mapping[str, Any], about: Mapping[str, An
     write_json(folder / "recipe.json", {"format": CACHE_FORMAT, "recipe": recipe, **about})
 
 
-def entry_lock(entry: Path) -> FileLock:
-    """The lock of whoever changes an entry."""
-    return FileLock(entry.with_suffix(".lock"))
+def entry_lock(entry: Path, seconds: float) -> contextlib.AbstractContextManager[None]:
+    """The lock of whoever changes an entry. Raises `TimeoutError` after `seconds`."""
+    return locked(entry.with_suffix(".lock"), TimeoutError(), seconds)
 
 
 @contextlib.contextmanager
 def changing(entry: Path) -> Iterator[None]:
     """Within this block, no other process or thread changes the entry."""
-    lock = entry_lock(entry)
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=1)
-    except Timeout:
-        note("Waiting for another run, which is preparing the same data.")
-        lock.acquire()
-    except OSError as error:
-        raise BadInput(
-            f"Cannot write to the cache in {entry.parent.parent}: {error.strerror}. Set cache_dir "
-            "in settings.ini (ROBOWB_CACHE_DIR) to a folder that you can write."
-        ) from None
-    try:
+    with contextlib.ExitStack() as stack:
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(entry_lock(entry, 1))
+        except TimeoutError:
+            note("Waiting for another run, which is preparing the same data.")
+            stack.enter_context(entry_lock(entry, math.inf))
+        except OSError as error:
+            raise BadInput(
+                f"Cannot write to the cache in {entry.parent.parent}: {error.strerror}. Set "
+                "cache_dir in settings.ini (ROBOWB_CACHE_DIR) to a folder that you can write."
+            ) from None
+        # A sweep's other runs are likely to be waiting for this, so one at a time gets their cores.
+        if shares_cores() and not entry.is_dir():
+            turn = settings().cache_dir / f".cores-{socket.gethostname()}"
+            with contextlib.suppress(OSError):
+                stack.enter_context(locked(turn, TimeoutError(), 0))
+                stack.enter_context(all_cores())
         yield
-    finally:
-        lock.release()
 
 
 def cached(

@@ -19,7 +19,7 @@ from .convolutions import float32_convolutions
 from .memory import capped
 from .options import Options
 
-# %% ../../nbs/engine/devices.ipynb #03399f69
+# %% ../../nbs/engine/devices.ipynb #8856b7b2
 def _gpus(options: Options, present: int) -> list[int]:
     """The GPUs that the run may use. None means the CPU."""
     if options.device == "cpu":
@@ -36,17 +36,18 @@ def _gpus(options: Options, present: int) -> list[int]:
 
 def place(options: Options, *, gpus: int, cores: int, batch: bool) -> Options:
     """`options` with shards, ranks, devices, threads and launcher decided."""
-    devices = _gpus(options, gpus)
+    devices, nodes = _gpus(options, gpus), options.nodes
     # A method that fixes no shards uses one GPU, unless the user lists several.
-    shards = options.shards or options.nproc or len(options.devices or [0])
-    nproc = options.nproc or max(n for n in range(1, max(1, len(devices)) + 1) if shards % n == 0)
-    if devices and nproc > len(devices):
+    shards = options.shards or options.nproc or nodes * len(options.devices or [0])
+    fitting = (n for n in range(nodes, nodes * max(1, len(devices)) + 1, nodes) if shards % n == 0)
+    nproc = options.nproc or max(fitting)
+    if devices and nproc > nodes * len(devices):
         raise BadInput(
-            f"nproc is {nproc}, but only {len(devices)} GPU(s) can be used. "
+            f"nproc is {nproc}, but only {nodes * len(devices)} GPU(s) can be used. "
             "Lower nproc, or set device to 'cpu'."
         )
     if options.launcher == "kernel" and nproc > 1:
-        if options.nproc:
+        if options.nproc or nodes > 1:
             raise BadInput(f"The kernel is one process, and nproc is {nproc}. Use launcher 'auto'.")
         nproc = 1
     launcher = options.launcher
@@ -54,21 +55,21 @@ def place(options: Options, *, gpus: int, cores: int, batch: bool) -> Options:
         launcher = "torchrun" if nproc > 1 or (batch and devices) else "kernel"
     # The number of threads changes the order of float sums, so it must not follow `nproc`
     # when the bits matter.
-    share = cores // shards if options.deterministic else cores // nproc - options.workers
+    share = cores // shards if options.deterministic else cores * nodes // nproc - options.workers
     return dataclasses.replace(
         options,
         shards=shards,
         nproc=nproc,
         threads=options.threads or max(1, share),
         device="cuda" if devices else "cpu",
-        devices=devices[:nproc] or None,
+        devices=devices[: nproc // nodes] or None,
         launcher=launcher,
     )
 
-# %% ../../nbs/engine/devices.ipynb #a27ec8fd
+# %% ../../nbs/engine/devices.ipynb #ca389479
 @contextlib.contextmanager
 def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
-    """Set torch up for this rank, and yield the rank's device."""
+    """Set torch up for a rank, counted within its node, and yield the rank's device."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(threads(options.threads or 1))
         undo.enter_context(torch.enable_grad())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/engine/launch.ipynb #ce3d279c
+# %% ../../nbs/engine/launch.ipynb #9a32ef85
 import contextlib
 import math
 import os
@@ -16,22 +16,36 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ..base.files import read_json
 from ..base.job import JOB_VARIABLE
 from ..base.locks import private_folder
 from ..base.processes import kept_from_forks, kill_family
 from ..base.stopping import StopRequest
+from .meeting import Meeting
 from .pulse import Pulse
 from .shipping import Parcel
 from .supervision import Supervisor
 from .task import Task
 
-# %% ../../nbs/engine/launch.ipynb #9a252ace
-def _command(exchange: Path, task: Task) -> list[str]:
+# %% ../../nbs/engine/launch.ipynb #5ba03540
+def _rendezvous(exchange: Path, meeting: Meeting | None) -> list[str]:
+    if not meeting:
+        return [
+            *("--nnodes=1", "--local-addr=127.0.0.1", f"--rdzv-endpoint={exchange}/rendezvous"),
+            *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-id={exchange.name}"),
+        ]
+    address = read_json(meeting.folder / "address.json")
     return [
-        *(sys.executable, "-P", "-m", "torch.distributed.run"),
-        *("--nnodes=1", f"--nproc-per-node={task.options.nproc}", "--local-addr=127.0.0.1"),
-        *("--rdzv-backend=c10d", f"--rdzv-endpoint={exchange}/rendezvous"),
-        *("--rdzv-conf=store_type=file", f"--rdzv-id={exchange.name}"),
+        *(f"--nnodes={meeting.nodes}", f"--node-rank={meeting.node}", "--rdzv-backend=static"),
+        *(f"--master-addr={address['host']}", f"--master-port={address['port']}"),
+        f"--rdzv-id={meeting.folder.name}",
+    ]
+
+
+def _command(exchange: Path, ranks: int, meeting: Meeting | None) -> list[str]:
+    return [
+        *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *_rendezvous(exchange, meeting),
         *(f"--log-dir={exchange}/torchrun", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"),
         *("--no-python", sys.executable, "-P", "-u"),
         *("-c", "from robowb.engine.worker import main; main()", str(exchange)),
@@ -40,28 +54,36 @@ def _command(exchange: Path, task: Task) -> list[str]:
 
 def _environment(exchange: Path, task: Task) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    alone = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
+    alone["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return os.environ | {
+        **(alone if task.options.nodes == 1 else {}),
         # The ranks speak to the launcher as a kernel does to the command.
         JOB_VARIABLE: str(exchange),
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         # After passing on a signal, torchrun would otherwise kill the ranks within 30 s.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(task.settings.grace_seconds) + 5),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": str(task.options.threads),
         # A kernel's own backend cannot draw outside the kernel.
         "MPLBACKEND": "agg",
     }
 
 
-def launch(task: Task, parcel: Parcel, stop: StopRequest, on_status: Callable[[], None]) -> None:
-    """Run the ranks until they end. Raises `Abandoned` for a stop that they could not record."""
-    with private_folder("ranks") as exchange, (task.path / "logs/torchrun.log").open("ab") as log:
+def launch(
+    task: Task,
+    parcel: Parcel,
+    stop: StopRequest,
+    on_status: Callable[[], None],
+    meeting: Meeting | None = None,
+) -> None:
+    """Run this node's ranks until they end. Raises `Abandoned` for a stop that left no record."""
+    name = f"torchrun_{meeting.node}.log" if meeting and meeting.node else "torchrun.log"
+    with private_folder("ranks") as exchange, (task.path / "logs" / name).open("ab") as log:
         (exchange / "task").write_bytes(pickle.dumps(task))
         (exchange / "parcel").write_bytes(pickle.dumps(parcel))
-        pulses = [Pulse(exchange / f"pulse_{rank}") for rank in range(task.options.nproc or 1)]
+        ranks = (task.options.nproc or 1) // task.options.nodes
+        pulses = [Pulse(exchange / f"pulse_{rank}") for rank in range(ranks)]
         with subprocess.Popen(
-            _command(exchange, task),
+            _command(exchange, ranks, meeting),
             env=_environment(exchange, task),
             stdin=subprocess.PIPE,
             stdout=log,
@@ -70,8 +92,12 @@ def launch(task: Task, parcel: Parcel, stop: StopRequest, on_status: Callable[[]
         ) as torchrun:
             assert torchrun.stdin is not None
             try:
-                with kept_from_forks(torchrun.stdin.fileno()):
-                    Supervisor(task, exchange, torchrun, pulses, stop).run(on_status)
+                shared = meeting.reporting() if meeting else contextlib.nullcontext()
+                with kept_from_forks(torchrun.stdin.fileno()), shared:
+                    watch = Supervisor(
+                        task, exchange, torchrun, pulses, stop, Path(log.name), meeting
+                    )
+                    watch.run(on_status)
             finally:
                 if torchrun.poll() is None:
                     kill_family(torchrun.pid)

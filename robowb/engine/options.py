@@ -16,7 +16,7 @@ from ..base.errors import BadInput, check_names
 from ..base.settings import WandbMode
 from ..base.values import at_least, convert, divisors, listed_names
 
-# %% ../../nbs/engine/options.ipynb #a4b894a5
+# %% ../../nbs/engine/options.ipynb #8fe2f108
 @dataclass(frozen=True)
 class Options:
     """The options of `fit`. `None` is replaced by a value that suits the run and the machine."""
@@ -34,6 +34,7 @@ class Options:
     deterministic: bool = False
 
     nproc: int | None = None
+    nodes: int = 1
     threads: int | None = None
     workers: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -67,7 +68,7 @@ class Options:
 
 OPTION_TYPES = get_type_hints(Options)
 
-# %% ../../nbs/engine/options.ipynb #9c1b38c6
+# %% ../../nbs/engine/options.ipynb #295b45ca
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given, each checked by itself. `None` counts as not given."""
     check_names(given, OPTION_TYPES, "fit has no option")
@@ -75,7 +76,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise BadInput(f"device is {gpu[0]!r}. To choose a GPU, write devices=[{gpu[1]}].")
     read = {k: convert(k, v, OPTION_TYPES[k]) for k, v in given.items() if v is not None}
     read = {name: value for name, value in read.items() if value is not None}
-    positive = ["steps", "batch_size", "shards", "nproc", "threads", "log_every", "keep_last"]
+    positive = ["steps", "batch_size", "shards", "nproc", "nodes", "threads", "log_every"]
+    positive += ["keep_last"]
     at_least(1, **{name: read.get(name) for name in positive})
     natural = ["lr", "seed", "warmup", "workers", "eval_every", "save_every", "save_minutes"]
     at_least(0, **{name: read.get(name) for name in natural})
@@ -124,6 +126,12 @@ def make_options(chosen: Mapping[str, Any]) -> Options:
             f"nproc is {options.nproc}, which does not divide the run's shards, {shards}. "
             f"Choose nproc from {divisors(shards)}, or start a new run with more shards."
         )
+    for name in ("nproc", "shards"):
+        if (count := getattr(options, name)) and count % options.nodes:
+            raise BadInput(
+                f"{name} is {count}, which {options.nodes} nodes cannot share evenly. It counts "
+                "over all nodes: make it a multiple of nodes."
+            )
     usual = {
         "log_every": min(50, max(1, steps // 100)),
         "eval_every": -(-steps // 5),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Supervisor']
 
-# %% ../../nbs/engine/supervision.ipynb #079131b2
+# %% ../../nbs/engine/supervision.ipynb #2f7e4718
 import contextlib
 import os
 import signal
@@ -21,15 +21,12 @@ from ..base.job import Inbox, ask_to_stop, stop_asked
 from ..base.processes import is_alive
 from ..base.progress import note, shown
 from ..base.stopping import Abandoned, StopRequest
+from .meeting import Meeting
 from .pulse import Monitor, Pulse, Stage, is_halted
 from .task import Task
 from ..runs.checkpoints import fragments
 
-# %% ../../nbs/engine/supervision.ipynb #d1149eb9
-def _named(ranks: list[int]) -> str:
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-
-
+# %% ../../nbs/engine/supervision.ipynb #6cec13d7
 @dataclass
 class Supervisor:
     """The launcher's side of a launch. `run` returns once the ranks have recorded their end."""
@@ -39,10 +36,15 @@ class Supervisor:
     torchrun: subprocess.Popen[bytes]
     pulses: list[Pulse]
     stop: StopRequest
+    log: Path
+    meeting: Meeting | None
 
     def __post_init__(self) -> None:
         self.monitor = Monitor(self.pulses, 60 * self.task.settings.hang_minutes)
         self._inbox, self._told = Inbox(self.exchange), set[str]()
+        # The ranks in `pulses` are this node's.
+        self._first = self.meeting.node * len(self.pulses) if self.meeting else 0
+        self._asked_at = time.monotonic()
 
     def _relay(self) -> None:
         for message in self._inbox.take():
@@ -50,13 +52,24 @@ class Supervisor:
                 self._told.add(message["text"])
                 note(message["text"])
 
+    def _named(self, ranks: list[int]) -> str:
+        return f"Rank{'s' * (len(ranks) > 1)} {', '.join(str(self._first + r) for r in ranks)}"
+
     def _log(self, rank: int) -> str:
-        return shown(self.task.path / f"logs/rank_{rank}.log")
+        return shown(self.task.path / f"logs/rank_{self._first + rank}.log")
+
+    def _ask_other_nodes(self) -> None:
+        if self.meeting and time.monotonic() - self._asked_at > 1:
+            self._asked_at = time.monotonic()
+            if trouble := self.meeting.trouble(self.stop):
+                self._let_rank_0_save()
+                raise trouble
 
     def _let_rank_0_save(self) -> None:
         """A checkpoint that is on its way is from before the fault, and worth having."""
         deadline, writer = time.monotonic() + self.task.settings.grace_seconds, self.pulses[0].pid
         time.sleep(0.3)
+        writer = 0 if self._first else writer
         while fragments(self.task.path) and writer and is_alive(writer) and not is_halted(writer):
             if time.monotonic() > deadline:
                 return
@@ -71,9 +84,10 @@ class Supervisor:
         self._let_rank_0_save()
         where = f"The end of {self._log(hung[0])} shows where it stood. "
         where += "If it was only slow, raise hang_minutes in settings.ini."
+        where += " They may also have waited for another node." * bool(self.meeting)
         where = "It has been suspended, as by SIGSTOP." if suspended else where
         raise RunFailed(
-            f"{_named(hung)} hung, with no progress for {seconds:.0f} s. {where} "
+            f"{self._named(hung)} hung, with no progress for {seconds:.0f} s. {where} "
             f"{self.task.what_is_kept()}"
         )
 
@@ -86,7 +100,7 @@ class Supervisor:
             raise Abandoned(self.stop.reason)
         if dead:
             raise RunFailed(
-                f"{_named(dead)} died without an error of its own: it was killed, or it crashed. "
+                f"{self._named(dead)} died without an error of its own: it was killed, or it crashed. "
                 f"{self.task.what_is_kept()} A crash leaves its stack in {self._log(dead[0])}. If "
                 "the system killed it for lack of memory, use fewer workers or more shards."
             )
@@ -96,9 +110,10 @@ class Supervisor:
             if all(error["time"] > asked_at for error in errors):
                 raise Abandoned(stop_asked(self.exchange))
         if not errors:
-            log = self.task.path / "logs/torchrun.log"
-            ending = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
-            raise RunFailed(f"torchrun could not start the ranks. {shown(log)} ends:\n{ending}")
+            ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-5:])
+            raise RunFailed(
+                f"torchrun could not start the ranks. {shown(self.log)} ends:\n{ending}"
+            )
         first = min(errors, key=lambda error: error["time"])
         if first["message"]:
             raise (BadInput if first["bad_input"] else RunFailed)(first["message"])
@@ -127,6 +142,7 @@ class Supervisor:
                     )
             elif hung := self.monitor.hung():
                 self._fail_hung(hung)
+            self._ask_other_nodes()
             self._relay()
             on_status()
             time.sleep(0.1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/engine/training.ipynb #9f0fdb8e
+# %% ../../nbs/engine/training.ipynb #de2fe90c
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -23,6 +23,7 @@ from ..data.generators import borrowed_generators
 from .calls import Call
 from .devices import torch_settings
 from .failures import fail
+from .hosting import host
 from .launch import launch
 from .learner import Learner
 from .loop import Loop
@@ -91,7 +92,7 @@ def _show_finished(plan: Plan) -> None:
     note(f"{shown(path)} is already finished. To train it again, set restart to true.")
     _mention_changes(plan.earlier)
 
-# %% ../../nbs/engine/training.ipynb #8f2d16c3
+# %% ../../nbs/engine/training.ipynb #46a1269e
 def _run_loop(
     task: Task, plan: Plan, origin: Origin, parcel: Parcel | None, stop: StopRequest, watch: Watcher
 ) -> None:
@@ -104,7 +105,8 @@ def _run_loop(
         try:
             if parcel:
                 del plan.prepared
-                launch(task, parcel, stop, on_status)
+                start: Callable[..., None] = launch if task.options.nodes == 1 else host
+                start(task, parcel, stop, on_status)
             else:
                 with torch_settings(task.options) as device, origin.networks_restored():
                     learner = Learner(plan.prepared, task.options, Ranks(device))

@@ -27,7 +27,7 @@ from .pulse import Pulse, Stage
 from .task import Task
 from ..runs.lock import hold_as_rank, stop_requested
 
-# %% ../../nbs/engine/worker.ipynb #b09b88c2
+# %% ../../nbs/engine/worker.ipynb #2a9b55f2
 # The launcher judges who is hung, and knows that an evaluation may be long. torch must not.
 COLLECTIVE_TIMEOUT = datetime.timedelta(days=20)
 
@@ -63,13 +63,13 @@ def _train(
     from robowb.engine.ranks import Ranks
 
     options = task.options
-    with torch_settings(options, rank) as device:
+    with torch_settings(options, int(os.environ["LOCAL_RANK"])) as device:
         prepared = Prepared(method)
         prepared.check_same(task.contract, options.allow_change or [])
         pulse.meet()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            init_method=f"file://{exchange}/group",
+            init_method=f"file://{exchange}/group" if options.nodes == 1 else "env://",
             rank=rank,
             world_size=options.nproc or 1,
             timeout=COLLECTIVE_TIMEOUT,
@@ -106,7 +106,7 @@ def main() -> None:
     if _launcher_is_gone():
         return
     with stop_on_signals(second_leaves=False) as stop:
-        (pulse := Pulse(exchange / f"pulse_{rank}")).reach(Stage.STARTING)
+        (pulse := Pulse(exchange / f"pulse_{os.environ['LOCAL_RANK']}")).reach(Stage.STARTING)
         task = pickle.loads((exchange / "task").read_bytes())
         log = os.open(
             task.path / f"logs/rank_{rank}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666

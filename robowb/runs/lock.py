@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['STOP_REASON', 'is_held', 'request_stop', 'stop_requested', 'forget_stop', 'wait_until_free', 'hold', 'hold_as_rank']
 
-# %% ../../nbs/runs/lock.ipynb #991a04dd
+# %% ../../nbs/runs/lock.ipynb #dd926202
 import contextlib
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ..base.claims import BEAT_SECONDS, SILENT_SECONDS, claims
 from ..base.errors import BadInput
 from ..base.locks import is_locked, locked
 from ..base.progress import note, shown
 from ..base.settings import settings
 
-# %% ../../nbs/runs/lock.ipynb #394158d9
+# %% ../../nbs/runs/lock.ipynb #f9d10d47
 STOP_REASON = "robowb stop"
 
 
@@ -49,17 +50,32 @@ def forget_stop(folder: Path) -> None:
         (folder / ".stop").unlink(missing_ok=True)
 
 
+def _beats_elsewhere(folder: Path) -> set[float]:
+    found = [claim for name in (".lock", ".lock-rank0") for claim in claims(folder / name)]
+    return {claim.beat for claim in found if claim.is_live(flock_works=True)}
+
+
 def wait_until_free(folder: Path) -> None:
-    """Refuse a run that is being trained. A writer that is on its way out is waited for."""
-    began, told = time.monotonic(), False
+    """Refuse a run that is being trained. A writer that is on its way out is waited for.
+
+    So is one on another machine, until it shows life or has been silent for too long.
+    """
+    began, told, beats = time.monotonic(), False, _beats_elsewhere(folder)
     while is_held(folder):
         leaving = bool(stop_requested(folder)) or not is_locked(folder / ".lock")
+        silent = bool(beats) and _beats_elsewhere(folder) <= beats
+        patience = max(leaving * settings().grace_seconds, silent * SILENT_SECONDS)
         # The kernel of a killed command takes a second to notice.
-        if (waited := time.monotonic() - began) > 2 + leaving * settings().grace_seconds:
+        if (waited := time.monotonic() - began) > 2 + patience:
             raise _refusal(folder)
-        if waited > 2 and not told:
+        if waited > 2 + silent * BEAT_SECONDS and not told:
             told = True
-            note(f"Waiting for the earlier launch of {shown(folder)} to save and leave.")
+            note(
+                f"{shown(folder)} was held on another machine, which has gone silent. Waiting "
+                f"up to {SILENT_SECONDS:g} s, to be sure."
+                if silent
+                else f"Waiting for the earlier launch of {shown(folder)} to save and leave."
+            )
         time.sleep(0.1)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_run', 'check_continuable', 'free_name', 'Experiment', 'automatic_folder', 'continues', 'move_aside']
 
-# %% ../../nbs/runs/placing.ipynb #473164c7
+# %% ../../nbs/runs/placing.ipynb #601a5890
 import glob
 import itertools
 import time
@@ -22,8 +22,10 @@ from .checkpoints import last_saved_step
 from .contract import differences, normal_value, not_allowed
 from .folder import REPLACED, STAGES, RunFolder
 from .lock import hold
+from .sweeps import SWEEP_FILE
+from .tickets import TICKET
 
-# %% ../../nbs/runs/placing.ipynb #2f3f26b9
+# %% ../../nbs/runs/placing.ipynb #92e82d2e
 def stored_run(path: Path) -> RunFolder | None:
     """The run in a folder, if there is one. A folder of other things is refused."""
     check_writable(path)
@@ -31,6 +33,8 @@ def stored_run(path: Path) -> RunFolder | None:
         return RunFolder(path)
     if path.is_file():
         raise BadInput(f"out is {shown(path)}, which is a file. Name a folder.")
+    if (path / SWEEP_FILE).exists():
+        raise BadInput(f"out is {shown(path)}, which holds a sweep. Name a new or empty folder.")
     # papermill's output and a scheduler's log often arrive before the run does.
     welcome = {".ipynb", ".log", ".out", ".err"}
     # A launch that was killed in its first instant has made the lock, and no manifest yet.
@@ -57,7 +61,7 @@ def free_name(path: Path) -> Path:
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(name for name in itertools.chain([path], numbered) if not name.exists())
 
-# %% ../../nbs/runs/placing.ipynb #f0f4a4fb
+# %% ../../nbs/runs/placing.ipynb #6e247ef9
 @dataclass(frozen=True)
 class Experiment:
     """What a call asks for."""
@@ -182,4 +186,8 @@ def move_aside(path: Path) -> None:
     aside = free_name(path.with_name(f"{path.name}{REPLACED}{time.strftime('%Y%m%d-%H%M%S')}"))
     with hold(path):
         path.rename(aside)
+        # A ticket is for whichever run has this place.
+        if (aside / TICKET).exists():
+            path.mkdir()
+            (aside / TICKET).rename(path / TICKET)
     note(f"Moved the earlier run to {shown(aside)}.")

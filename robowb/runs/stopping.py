@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['folders_to_stop', 'stop_runs']
 
-# %% ../../nbs/runs/stopping.ipynb #60f867a5
+# %% ../../nbs/runs/stopping.ipynb #2aacd9da
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,24 +15,49 @@ from ..base.files import absolute
 from ..base.job import ask_to_stop, jobs_for
 from ..base.locks import is_locked
 from ..base.progress import note, shown
+from ..base.scheduler import Queue, cancel
 from ..base.settings import settings
-from .folder import find_runs
+from .folder import find_places
 from .lock import STOP_REASON, forget_stop, is_held, request_stop, stop_requested
+from .tickets import is_open, read_ticket, stamp, withdraw
 
-# %% ../../nbs/runs/stopping.ipynb #905a89f1
+# %% ../../nbs/runs/stopping.ipynb #508e4afa
 def folders_to_stop(given: Sequence[str]) -> list[Path]:
     """The runs at or under some paths. A run whose command is still starting has no folder yet."""
     found = []
     for name in given:
         path = absolute(name)
-        found += [path] if jobs_for(path) else [run.path for run in find_runs([name])]
+        found += [path] if jobs_for(path) else find_places([name])
     return list(dict.fromkeys(found))
+
+
+def _unqueue(paths: Sequence[Path]) -> list[Path]:
+    """Take back the jobs that are waiting, and return the places of those that still run."""
+    queue, running, cancelled = Queue(), [], []
+    for path in paths:
+        if not (is_open(path, queue) and (ticket := read_ticket(path))):
+            continue
+        slurm = ticket.get("slurm")
+        entry = slurm and queue.entry(slurm["job"], slurm["user"])
+        if ticket["state"] == "queued" or (entry and entry.state == "PENDING"):
+            stamp(path, "stopped", STOP_REASON)
+            cancelled += [slurm["job"]] if slurm else []
+        else:
+            running.append(path)
+    cancel(cancelled)
+    return running
 
 
 def stop_runs(paths: Sequence[Path]) -> list[Path]:
     """Stop the runs, and wait until they have saved and left. Returns those that were running."""
-    jobs = {path: jobs_for(path) for path in paths}
-    running = [path for path in paths if is_held(path) or jobs[path]]
+    queue = Queue()
+    booked = [path for path in paths if is_open(path, queue)]
+    # All are withdrawn first, or a sweep would fill each stopped run's room with the next.
+    for path in reversed(booked):
+        withdraw(path)
+    going = _unqueue(booked)
+    jobs = {path: jobs_for(path) for path in paths if path not in booked or path in going}
+    running = [path for path in jobs if path in going or is_held(path) or jobs[path]]
     for path in running:
         note(f"Asking {shown(path)} to save and stop.")
         if is_held(path):
@@ -42,18 +67,18 @@ def stop_runs(paths: Sequence[Path]) -> list[Path]:
 
     def is_stopping(path: Path) -> bool:
         # The request goes with the launch that it was meant for, even if another follows at once.
-        return bool(is_held(path) and stop_requested(path)) or any(
-            is_locked(job / ".lock") for job in jobs[path]
-        )
+        asked = bool(is_held(path) and stop_requested(path))
+        return asked or path in going or any(is_locked(job / ".lock") for job in jobs[path])
 
     began, longest = time.monotonic(), settings().grace_seconds + 30
     while waiting := list(filter(is_stopping, running)):
         if time.monotonic() - began > longest:
             raise RunFailed(
                 f"{shown(waiting[0])} has not stopped after {longest:g} s. The request stands, but "
-                "its step does not end: interrupt or restart its kernel."
+                "its step does not end: interrupt or restart its kernel, or cancel its job."
             )
-        time.sleep(0.1)
+        time.sleep(1 if going else 0.1)
+        going = _unqueue(going)
     for path in running:
         forget_stop(path)
-    return running
+    return [path for path in paths if path in running or path in booked]

@@ -30,7 +30,7 @@ from robowb.base.display import (
 )
 from .tables import EFFECT_ROWS, NOTHING_JUDGED, rate
 
-# %% ../../../nbs/methods/cte/plots.ipynb #34118ef1
+# %% ../../../nbs/methods/cte/plots.ipynb #48eae420
 TERMS = ("loss", "action", "vision", "loss_task", "loss_phase", "loss_effect")
 EFFECT_PARTS = ("contrastive", "action", "align", "variance", "covariance", "visual")
 
@@ -74,7 +74,7 @@ def plot_retrieval(groups: Groups) -> Plot | Shown:
     curves = {
         label: own
         for label, runs in groups.items()
-        if (own := [found for run in runs if "effect_top1" in (found := series(run.rows()))])
+        if (own := [found for run in runs if "effect_top1" in (found := series(run))])
     }
     if not curves:
         return paragraph("No effect has been judged.")

@@ -21,7 +21,7 @@ from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels,
 from .design import SLOTS
 from .tables import NO_SIMULATOR, arenas
 
-# %% ../../../nbs/methods/vla/plots.ipynb #d7adb4bf
+# %% ../../../nbs/methods/vla/plots.ipynb #d7e45348
 MOST_SOURCES = 14
 
 
@@ -60,7 +60,7 @@ def plot_sources(groups: Groups) -> Plot | Shown:
     figure, axes = panels(3 * len(probes))
     lines, numbers = {}, dict[str, int]()
     for row, (label, (found, *_)) in enumerate(probes.items()):
-        curves = [series(run.rows()) for run in groups[label]]
+        curves = [series(run) for run in groups[label]]
         largest = sorted(found["sources"], key=lambda one: -one["share"])[:MOST_SOURCES]
         for axis, (what, kind) in zip(
             axes[3 * row :],

@@ -32,7 +32,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _NO_PLANS = "No plans have been judged."
 
-# %% ../../../nbs/methods/world_model/plots.ipynb #c89a0fe5
+# %% ../../../nbs/methods/world_model/plots.ipynb #c2b3e455
 def plot_window(window: dict[str, Any], frameskip: int) -> Plot:
     """The frames of one training window, and below them its normalised actions."""
     (frames,), actions = window["images"].values(), window["action"]
@@ -70,7 +70,7 @@ def plot_embedding(groups: Groups) -> Plot:
     for number, (label, runs) in enumerate(groups.items()):
         colour = COLOURS[number % len(COLOURS)]
         if curves := [
-            own for run in runs if (own := series(run.rows("train")).get("embedding_std"))
+            own for run in runs if "train" in (own := series(run).get("embedding_std", {}))
         ]:
             lines[label] = draw_runs(spread, [own["train"] for own in curves], color=colour)
         if label in probes:
@@ -109,7 +109,7 @@ def plot_horizon(groups: Groups) -> Plot | Shown:
     legend(figure, lines)
     return figure
 
-# %% ../../../nbs/methods/world_model/plots.ipynb #b6aa3e99
+# %% ../../../nbs/methods/world_model/plots.ipynb #de3ecd48
 def _finish_rates(axis: Axes, xlabel: str, ylabel: str) -> None:
     axis.set(xlabel=xlabel, ylabel=ylabel, ylim=(-3, 103))
 
@@ -117,7 +117,7 @@ def _finish_rates(axis: Axes, xlabel: str, ylabel: str) -> None:
 def plot_success_by_step(groups: Groups) -> Plot | Shown:
     """Success on the curve's far pairs. At step 0 the model is untrained."""
     found = {
-        label: [own for run in runs if "eval" in (own := series(run.rows())).get("success_far", ())]
+        label: [own for run in runs if "eval" in (own := series(run)).get("success_far", ())]
         for label, runs in groups.items()
     }
     if not (found := {label: own for label, own in found.items() if own}):
