@@ -6,10 +6,10 @@ KILLS ?= 40
 SEED ?= 0
 B ?= loader
 
-.PHONY: help setup demo test dev cells lint export lab learn chaos bench
+.PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test bench
 
 help: ## list the targets
-	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
 
 setup: ## only install; add extras with EXTRAS="lab libero"
 	@scripts/setup.sh $(EXTRAS)
@@ -51,6 +51,9 @@ learn: setup ## train method M over seeds with its controls, and check its requi
 
 chaos: setup ## kill a run KILLS times at random moments, and check that it ends on the same bits
 	@$(BIN)/python scripts/chaos.py --kills $(KILLS) --seed $(SEED)
+
+slurm-test: dev ## the tests of Slurm jobs, beside a Slurm of their own; needs root
+	scripts/with_slurm.sh $(BIN)/pytest -m slurm
 
 bench: setup ## run benchmarks/B.py beside its peer; the last line is JSON
 	@scripts/setup.sh peers

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'fit', 'plot_metrics', 'configure']
 
-# %% ../nbs/api.ipynb #59a920ee
+# %% ../nbs/api.ipynb #c16dc446
 import contextlib
 import copy
 import os
@@ -17,6 +17,7 @@ from .base.job import current_job
 from .base.progress import Progress, in_notebook, shell, shown
 from .runs.branching import to_resume
 from .runs.folder import RunFolder
+from .runs.metrics import headline_first
 from .runs.stopping import stop_runs
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from robowb.engine.origins import Origin
     from robowb.outcomes.rollouts import Rollouts
 
-# %% ../nbs/api.ipynb #1519dbf4
+# %% ../nbs/api.ipynb #803ac0cd
 class Run(RunFolder):
     """A run's folder, at any time, also while it trains. In a cell it shows its curves."""
 
@@ -87,10 +88,10 @@ class Run(RunFolder):
         from robowb.engine.evaluations import evaluate_all
 
         results = evaluate_all(self, changes, self._live)
-        return pd.DataFrame([{"step": result["step"], **result["metrics"]} for result in results])
+        return pd.DataFrame({"step": r["step"], **headline_first(r["metrics"])} for r in results)
 
     def weights(self) -> "pd.DataFrame":
-        """One row for each checkpoint and tensor, with its `norm` and its `drift` from the first."""
+        """One row for each checkpoint and tensor, with its `norm` and `drift` from the first."""
         from robowb.analysis.weights import weight_history
 
         return weight_history(self, most=len(self.checkpoints))

@@ -62,7 +62,7 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
     )
 
-# %% ../nbs/commands.ipynb #03df140b
+# %% ../nbs/commands.ipynb #dc100a90
 def _slurm(arguments: argparse.Namespace) -> bool | dict[str, Any]:
     """`--sbatch` needs no `--slurm` beside it."""
     return read_pairs(arguments.sbatch) if arguments.sbatch else bool(arguments.slurm)
@@ -73,7 +73,7 @@ def _run_job(job: "Job", cluster: Cluster | None, detach: bool) -> None:
     if cluster:
         from robowb.batch.slurm import run_on_slurm
 
-        job.runs += [run.path] if (run := run_on_slurm(job, cluster, detach)) else []
+        job.runs += [done.path] if (done := run_on_slurm(job, cluster, detach)) else []
     else:
         from robowb.batch.running import run_jobs
 

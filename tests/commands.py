@@ -79,8 +79,8 @@ def started(*words):
     """A command in a process group of its own. None of its processes may outlive the block."""
     mark = uuid.uuid4().hex
 
-    def family():
-        everyone = psutil.process_iter(["environ"])
+    def family(more=()):
+        everyone = psutil.process_iter(["environ", *more])
         return [p for p in everyone if (p.info["environ"] or {}).get("TEST_MARK") == mark]
 
     with subprocess.Popen(

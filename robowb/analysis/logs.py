@@ -27,7 +27,7 @@ from ..base.processes import threaded_map
 from ..base.progress import note, shown
 from ..base.values import several, some
 
-# %% ../../nbs/analysis/logs.ipynb #719972f6
+# %% ../../nbs/analysis/logs.ipynb #821db8d5
 _PIECE_BYTES = 2**21
 # Arrow's parser recurses, and a line that nests thousands deep would overflow its stack.
 _DEEPEST = 200
@@ -50,7 +50,7 @@ def _pieces(content: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in row.items():
         found |= _flat(value, f"{prefix}{name}.") if type(value) is dict else {prefix + name: value}
     return found

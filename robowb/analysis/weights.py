@@ -23,7 +23,7 @@ from ..base.progress import note
 from ..runs.checkpoints import FROZEN_FILE, checkpoint_folder, damage
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/analysis/weights.ipynb #ec48c869
+# %% ../../nbs/analysis/weights.ipynb #7ac72d3c
 _MOST_LABELS = 150
 
 
@@ -93,7 +93,7 @@ def _draw_map(axis: Axes, values: pd.DataFrame, labelled: bool) -> None:
 
 
 def plot_weights(history: pd.DataFrame) -> Plot:
-    """Each layer's norm, and its distance from the first checkpoint as a share of its norm there."""
+    """Each layer's norm, and its distance from the first checkpoint over its norm there."""
     if history.empty:
         return panels(0)[0]
     layers, lines = _layers(history), {}

@@ -34,7 +34,7 @@ from ..runs.lock import wait_until_free
 from ..runs.placing import stored_run
 from ..runs.tickets import is_open, issue, read_ticket
 
-# %% ../../nbs/batch/slurm.ipynb #c8c5f351
+# %% ../../nbs/batch/slurm.ipynb #93f7b45f
 LOGS = "slurm_logs"
 # Since Slurm 22.05, srun no longer takes this from sbatch.
 _ALL_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK'
@@ -119,9 +119,8 @@ def _booked(job: Job) -> tuple[Booking, bool]:
         )
     own = {name: value for name, value in parameters.items() if name not in CIRCUMSTANCES}
     out = absolute(job.out or settings().runs_dir / f"{job.notebook.path.stem}-{digest(own)[:8]}")
-    fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
     parameters |= {} if job.out else {"out": out}
-    return Booking(**fields | {"parameters": parameters, "out": out}), restart
+    return Booking(**vars(dataclasses.replace(job, parameters=parameters, out=out))), restart
 
 
 def run_on_slurm(job: Job, cluster: Cluster, detach: bool) -> RunFolder | None:

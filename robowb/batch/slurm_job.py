@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import time
-from dataclasses import fields
 from typing import Any
 
 from ..base.errors import Explained, RunFailed
@@ -26,7 +25,7 @@ from ..runs.checkpoints import last_saved_step
 from ..runs.folder import latest_stage
 from ..runs.tickets import read_ticket, stamp
 
-# %% ../../nbs/batch/slurm_job.ipynb #c887d9de
+# %% ../../nbs/batch/slurm_job.ipynb #89972377
 MOST_STALLS = 3
 _SECONDS_FOR_A_TICKET = 120
 _TAKEN = {"SIGUSR1": "its time limit", "SIGTERM": "Slurm's signal"}
@@ -103,7 +102,7 @@ def work(booking: Booking) -> None:
     """What each task of a job does. The first runs the notebook, and the others join its runs."""
     for name in (JOB_VARIABLE, SHARE_VARIABLE):
         os.environ.pop(name, None)
-    job = _Attempt(**{field.name: getattr(booking, field.name) for field in fields(booking)})
+    job = _Attempt(**vars(booking))
     # Without a handler, a signal that comes between two blocks that have one would be fatal.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     # The ticket is written after the job has been submitted, and another job may have got it.

@@ -26,7 +26,7 @@ from .pulse import Monitor, Pulse, Stage, is_halted
 from .task import Task
 from ..runs.checkpoints import fragments
 
-# %% ../../nbs/engine/supervision.ipynb #6cec13d7
+# %% ../../nbs/engine/supervision.ipynb #e60f90eb
 @dataclass
 class Supervisor:
     """The launcher's side of a launch. `run` returns once the ranks have recorded their end."""
@@ -100,9 +100,10 @@ class Supervisor:
             raise Abandoned(self.stop.reason)
         if dead:
             raise RunFailed(
-                f"{self._named(dead)} died without an error of its own: it was killed, or it crashed. "
-                f"{self.task.what_is_kept()} A crash leaves its stack in {self._log(dead[0])}. If "
-                "the system killed it for lack of memory, use fewer workers or more shards."
+                f"{self._named(dead)} died without an error of its own: it was killed, or it "
+                f"crashed. {self.task.what_is_kept()} A crash leaves its stack in "
+                f"{self._log(dead[0])}. If the system killed it for lack of memory, use fewer "
+                "workers or more shards."
             )
         if any(pulse.stage == Stage.LEFT_EARLY for pulse in self.pulses):
             # torchrun also asks a failed rank's peers to stop. Then the error came first.
@@ -112,7 +113,7 @@ class Supervisor:
         if not errors:
             ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-5:])
             raise RunFailed(
-                f"torchrun could not start the ranks. {shown(self.log)} ends:\n{ending}"
+                f"torchrun could not start the ranks. {shown(self.log)} ends:\n" + ending
             )
         first = min(errors, key=lambda error: error["time"])
         if first["message"]:

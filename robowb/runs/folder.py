@@ -79,7 +79,7 @@ def record_end(path: Path, state: str, reason: str) -> None:
             step = last_saved_step(path) if state == "stopped" else status["step"]
             write_status(path, state, step, status["steps"], reason=reason)
 
-# %% ../../nbs/runs/folder.ipynb #ea321f47
+# %% ../../nbs/runs/folder.ipynb #dcb7090c
 class RunFolder:
     """A run on disk."""
 
@@ -149,14 +149,14 @@ def to_continue(given: str | os.PathLike[str]) -> RunFolder:
     return (None if is_run(path) else latest_stage(path)) or RunFolder(path)
 
 
-def find_places(paths: Iterable[str | os.PathLike[str]] = (), planned: bool = True) -> list[Path]:
+def find_places(paths: Iterable[str | os.PathLike[str]] = ()) -> list[Path]:
     """The folders of the runs at or under `paths`, each once, or of all in the runs folder."""
     found: list[Path] = []
     for path in paths:
-        if not (runs := _runs_under(locate(path), planned=planned)):
+        if not (runs := _runs_under(locate(path), planned=True)):
             raise BadInput(f"There is no run in {os.fspath(path)}. `robowb status` lists the runs.")
         found += runs
-    return list(dict.fromkeys(found or _runs_under(settings().runs_dir, planned=planned)))
+    return list(dict.fromkeys(found or _runs_under(settings().runs_dir, planned=True)))
 
 
 def places_to_report(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
