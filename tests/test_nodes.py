@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,10 @@ from toys import Everything
 import robowb
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c"]
+# What `ip link set lo up` does, without needing that program.
+FLAGS = "import fcntl, socket, struct\n"
+FLAGS += "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
+LOOPBACK = shlex.join([sys.executable, "-c", FLAGS])
 OPTIONS = {"steps": 12, "batch_size": 16, "shards": 4, "threads": 1, "deterministic": True}
 CELL = f"""
 import os, robowb, toys
@@ -37,8 +42,8 @@ robowb.fit(method, out="run", nodes=nodes, device="cpu", **{OPTIONS!r} | {{"step
 @pytest.fixture
 def two_nodes(monkeypatch):
     """Starts both nodes' commands. Each leaves what it said, its exit code and its process id."""
-    if subprocess.run(["sh", "-c", shlex.join([*ISOLATED, "ip link set lo up"])]).returncode:
-        pytest.skip("needs unshare and ip, and a kernel that lets users make namespaces")
+    if subprocess.run(["sh", "-c", shlex.join([*ISOLATED, LOOPBACK])]).returncode:
+        pytest.skip("needs unshare, and a kernel that lets users make namespaces")
     write_notebook("mine.ipynb", "nodes = 1\nsteps = 12\nfaulty = False", CELL)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -47,7 +52,7 @@ def two_nodes(monkeypatch):
         first = shlex.join([ROBOWB, "run", "mine.ipynb", "--nodes", "2", *words])
         node = "({1} >said{0} 2>&1 & echo $! >pid{0}; wait $!; echo $? >code{0}) &"
         both = node.format(0, first) + node.format(1, shlex.join([ROBOWB, "join", "run"]))
-        return started(*ISOLATED, f"ip link set lo up; {both} wait")
+        return started(*ISOLATED, f"{LOOPBACK}; {both} wait")
 
     return start
 

@@ -19,7 +19,7 @@ from .booking import CIRCUMSTANCES
 from .grids import Grid
 from ..runs.folder import RunFolder, is_run, latest_stage
 
-# %% ../../nbs/batch/naming.ipynb #d925e01c
+# %% ../../nbs/batch/naming.ipynb #744f5733
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 type _Runs = dict[str, dict[str, Any]]
 
@@ -79,6 +79,10 @@ class _Known:
 def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ()) -> _Runs:
     """Each combination's parameters under its name. `runs` are the folder's, some `busy`."""
     lasting = {k: v for k, v in grid.fixed.items() if k not in CIRCUMSTANCES}
+    # A name that only some combinations set is recorded for all, so that tables can show it.
+    declared = grid.notebook.parameters
+    usual = {key: grid.fixed.get(key, declared[key].default) for p in grid.points for key in p}
+    lasting = {key: value for key, value in usual.items() if value is not None} | lasting
     wanted, known = [lasting | point for point in grid.points], _Known(grid, folder, runs)
     names = [known.claim(values, exactly=True) for values in wanted]
     names = [n or known.claim(v, exactly=False) for n, v in zip(names, wanted, strict=True)]
@@ -92,10 +96,10 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     found = {}
     for name, point, values in zip(names, grid.points, wanted, strict=True):
         if not name:
-            usual = readable_name(point)
-            changed = known.differences(usual, runs[usual], values) if usual in runs else []
+            plain = readable_name(point)
+            changed = known.differences(plain, runs[plain], values) if plain in runs else []
             longer = readable_name(point | {key: values.get(key) for key in changed})
-            choices = [usual, longer, *(f"{usual}-{digest(values, n)[:6]}" for n in range(99))]
+            choices = [plain, longer, *(f"{usual}-{digest(values, n)[:6]}" for n in range(99))]
             taken.add((name := next(filter(is_free, choices))).lower())
         found[name] = values
     return found

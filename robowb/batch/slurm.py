@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['LOGS', 'submit', 'follow', 'run_on_slurm']
 
-# %% ../../nbs/batch/slurm.ipynb #13e37137
+# %% ../../nbs/batch/slurm.ipynb #5bd3ff15
 import collections
 import dataclasses
 import os
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..base.settings import settings
 from ..base.stopping import stop_on_signals
 from ..base.values import several
 from .board import Board
-from .booking import CIRCUMSTANCES, Booking
+from .booking import Booking, experiment
 from .checking import check_jobs
 from .running import Job
 from .sbatch import Cluster, check_text
@@ -34,10 +34,18 @@ from ..runs.lock import wait_until_free
 from ..runs.placing import stored_run
 from ..runs.tickets import is_open, issue, read_ticket
 
-# %% ../../nbs/batch/slurm.ipynb #93f7b45f
+# %% ../../nbs/batch/slurm.ipynb #2b4a28ee
 LOGS = "slurm_logs"
 # Since Slurm 22.05, srun no longer takes this from sbatch.
 _ALL_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK'
+
+
+def _site_variables(options: Mapping[str, Any]) -> dict[str, str]:
+    """Slurm's variables that are a site's or a user's defaults. They would win over a script."""
+    given = {f"SBATCH_{name.upper().replace('-', '_')}" for name in options}
+    given |= {"SBATCH_TIMELIMIT"} if "time" in options else set()
+    kept = (name for name in os.environ if name.startswith(("SLURM_CONF", "SBATCH_")))
+    return {name: os.environ[name] for name in kept if name not in given}
 
 
 def _submit_array(
@@ -57,9 +65,11 @@ def _submit_array(
         srun_args=["--kill-on-bad-exit=1"],
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
     )
+    kept = _site_variables(options)
     try:
         # JupyterLab may itself run in a job, whose variables would pass for options.
         with submitit.helpers.clean_env():
+            os.environ.update(kept)
             submitted = executor.map_array(work, jobs)
     except submitit.core.utils.FailedJobError as error:
         raise BadInput(
@@ -117,8 +127,8 @@ def _booked(job: Job) -> tuple[Booking, bool]:
             f"{job.notebook.name} has no parameter `out`, by which a job is given its folder. Add "
             "`out = None` to its cell tagged 'parameters', and pass it on to fit."
         )
-    own = {name: value for name, value in parameters.items() if name not in CIRCUMSTANCES}
-    out = absolute(job.out or settings().runs_dir / f"{job.notebook.path.stem}-{digest(own)[:8]}")
+    name = f"{job.notebook.path.stem}-{digest(experiment(job))[:8]}"
+    out = absolute(job.out or settings().runs_dir / name)
     parameters |= {} if job.out else {"out": out}
     return Booking(**vars(dataclasses.replace(job, parameters=parameters, out=out))), restart
 

@@ -27,7 +27,7 @@ from .pulse import Pulse, Stage
 from .task import Task
 from ..runs.lock import hold_as_rank, stop_requested
 
-# %% ../../nbs/engine/worker.ipynb #2a9b55f2
+# %% ../../nbs/engine/worker.ipynb #02f90ef8
 # The launcher judges who is hung, and knows that an evaluation may be long. torch must not.
 COLLECTIVE_TIMEOUT = datetime.timedelta(days=20)
 
@@ -102,7 +102,7 @@ def _run_rank(task: Task, exchange: Path, rank: int, pulse: Pulse, stop: StopReq
 
 def main() -> None:
     """Run one rank. The argument is the launch's private folder."""
-    exchange, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    exchange, rank, torchrun = Path(sys.argv[1]), int(os.environ["RANK"]), os.getppid()
     if _launcher_is_gone():
         return
     with stop_on_signals(second_leaves=False) as stop:
@@ -123,3 +123,6 @@ def main() -> None:
                     target=_keep_watch, args=(task, exchange, pulse, stop), daemon=True
                 ).start()
                 _run_rank(task, exchange, rank, pulse, stop)
+    if task.options.nodes > 1 and _launcher_is_gone() and os.getppid() == torchrun:
+        # With nobody left to end it, it would wait minutes for the other nodes' torchruns.
+        os.kill(torchrun, signal.SIGKILL)
