@@ -120,3 +120,14 @@ def test_what_slurm_refuses_is_bad_input():
     assert "invalid partition" in said and "Traceback" not in said
     assert "'%'" in call(ROBOWB, "run", "mine.ipynb", "--slurm", "--out", "5%/a", code=2).stderr
     assert not subprocess.check_output(["squeue", "-h"])
+
+
+def test_a_job_that_never_gets_to_save_is_not_requeued_for_ever():
+    cell = "import os, time\nopen('try ' + os.getenv('SLURM_RESTART_COUNT', '0'), 'w')\n"
+    cell += "time.sleep(999)"
+    write_notebook("stuck.ipynb", "out = ''", cell)
+    with started(ROBOWB, "run", "stuck.ipynb", "--slurm", "--out", "run") as command:
+        for attempt in range(3):
+            wait_until(Path(f"try {attempt}").exists)
+            call("scancel", "--signal=USR1", status("run")["slurm_job"])
+        assert "time limit 3 times without saving" in ends(command, 1)

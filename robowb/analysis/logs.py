@@ -117,7 +117,7 @@ def _as_numbers(values: pd.Series) -> pd.Series:
             return values.astype(object).astype(float)
     return values
 
-# %% ../../nbs/analysis/logs.ipynb #b26a8429
+# %% ../../nbs/analysis/logs.ipynb #f94c5e72
 def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) -> pd.DataFrame:
     """A JSON Lines log, or a run's folder, as a DataFrame with a row for each line.
 
@@ -163,6 +163,12 @@ def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) ->
         {name: frame[name] if name in LABELS else _as_numbers(frame[name]) for name in frame}
         | {"step": steps.astype("int64")}
     )
+    if "kind" in frame:
+        # A column of lists cannot be told apart by value, and is no label.
+        with contextlib.suppress(TypeError):
+            kinds = {k: k.strip().lower() for k in frame["kind"].unique() if isinstance(k, str)}
+            if odd := {typed: kind for typed, kind in kinds.items() if typed != kind}:
+                frame["kind"] = frame["kind"].replace(odd)
     first = [name for name in ("kind", "step", "timestamp") if name in frame]
     frame = frame[[*first, *(name for name in frame if name not in first)]]
     kept = frame if keep_repeats else without_repeats(frame)

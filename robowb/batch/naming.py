@@ -19,7 +19,7 @@ from .booking import CIRCUMSTANCES
 from .grids import Grid
 from ..runs.folder import RunFolder, is_run, latest_stage
 
-# %% ../../nbs/batch/naming.ipynb #744f5733
+# %% ../../nbs/batch/naming.ipynb #77ed8164
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 type _Runs = dict[str, dict[str, Any]]
 
@@ -99,7 +99,7 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
             plain = readable_name(point)
             changed = known.differences(plain, runs[plain], values) if plain in runs else []
             longer = readable_name(point | {key: values.get(key) for key in changed})
-            choices = [plain, longer, *(f"{usual}-{digest(values, n)[:6]}" for n in range(99))]
+            choices = [plain, longer, *(f"{plain}-{digest(values, n)[:6]}" for n in range(99))]
             taken.add((name := next(filter(is_free, choices))).lower())
         found[name] = values
     return found
