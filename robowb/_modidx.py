@@ -128,6 +128,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'robowb.analysis.logs.read_metrics': ('analysis/logs.html#read_metrics', 'robowb/analysis/logs.py')},
             'robowb.analysis.members': { 'robowb.analysis.members.Member': ('analysis/members.html#member', 'robowb/analysis/members.py'),
                                          'robowb.analysis.members._asked': ('analysis/members.html#_asked', 'robowb/analysis/members.py'),
+                                         'robowb.analysis.members._labels': ('analysis/members.html#_labels', 'robowb/analysis/members.py'),
                                          'robowb.analysis.members._member': ('analysis/members.html#_member', 'robowb/analysis/members.py'),
                                          'robowb.analysis.members._set_parameters': ( 'analysis/members.html#_set_parameters',
                                                                                       'robowb/analysis/members.py'),

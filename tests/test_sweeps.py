@@ -175,4 +175,5 @@ def test_each_method_has_a_sweep_that_it_accepts():
         grid = make_grid(read_spec(ROOT / f"papermill_runs/{name}_sweep.yaml"), {})
         each = [grid.fixed | point for point in grid.points]
         assert grid.notebook.name == name and _first_fault(grid.notebook, each) is None
+        assert None not in [value for point in grid.points for value in point.values()]
         assert len({point["seed"] for point in grid.points}) >= 3

@@ -20,7 +20,7 @@ from ..runs.folder import RunFolder, is_run, places_to_report
 from ..runs.standing import standing
 from ..runs.sweeps import read_sweep
 
-# %% ../../nbs/analysis/members.ipynb #fca5e251
+# %% ../../nbs/analysis/members.ipynb #2ce8b451
 @dataclass
 class Member:
     """One run of a comparison. `run` is `None` if it never began to train."""
@@ -78,6 +78,17 @@ def _set_parameters(members: Sequence[Member], records: dict[Path, Any]) -> None
         member.parameters = next(found) if member.run else own
 
 
+def _labels(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """A label for each run. In an ablation it is the one change, and the first is the `base`."""
+    settings = [{k: v for k, v in own.items() if not k.endswith("seed")} for own in settings]
+    changes = [{k: v for k, v in own.items() if v != settings[0].get(k)} for own in settings]
+    ablation = len(settings[0]) > 2 and all(len(own) <= 1 for own in changes)
+    return [
+        label_of(own) or ", ".join(f"{name}=None" for name in own) or "base" * ablation
+        for own in (changes if ablation else settings)
+    ]
+
+
 def gather(
     paths: Iterable[str | os.PathLike[str]], across: Sequence[str] = ()
 ) -> tuple[list[Member], str | None]:
@@ -89,11 +100,12 @@ def gather(
     _set_parameters(members, records)
     names = {name for member in members for name in member.parameters}
     check_names(across, names, "The runs do not differ in")
-    for member in members:
+    labels = _labels([{k: v for k, v in m.parameters.items() if k not in across} for m in members])
+    for member, label in zip(members, labels, strict=True):
         own, record = member.parameters, records[member.path.parent]
         alike = member.run.manifest["contract"]["method"] if member.run else "not started"
         alike = Path(record["notebook"]).stem if record else alike
-        member.group = label_of({k: v for k, v in own.items() if k not in across}) or alike
+        member.group = label or alike
         member.stratum = to_json([own.get(name) for name in across])
     if max(len(member.group) for member in members) > LONGEST_LABEL:
         first = {member.group: member.name for member in reversed(members)}

@@ -58,7 +58,7 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
     bool: (_truth, "true or false"),
 }
 
-# %% ../../nbs/base/values.ipynb #5598f3d1
+# %% ../../nbs/base/values.ipynb #251fa7b4
 def _brief(value: Any) -> str:
     text = " ".join(repr(value).split("\n"))
     return text if len(text) <= 80 else f"a {type(value).__name__} that starts {text[:40]}..."
@@ -106,7 +106,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     """`value` as the type `kind`. Types that cannot be typed as text pass unchecked."""
     members = [member for member in _members(kind) if member is not type(None)]
     optional = len(members) < len(_members(kind))
-    if optional and (value is None or (isinstance(value, str) and value.lower() in _NOTHING)):
+    # A choice that is called `none` is not the absence of one.
+    choices = [c for member in members if get_origin(member) is Literal for c in get_args(member)]
+    nothing = isinstance(value, str) and value.lower() in _NOTHING and value not in choices
+    if optional and (value is None or nothing):
         return None
     if len(members) > 1:
         if type(value) is not str and type(value) in members:
@@ -121,10 +124,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if kind is Any:
         return _guess(value) if isinstance(value, str) else value
     if get_origin(kind) is Literal:
-        choices = {str(choice): choice for choice in get_args(kind)}
-        if str(value) not in choices:
-            raise BadInput(f"{name} cannot be {_brief(value)}. {suggestion(str(value), choices)}")
-        return choices[str(value)]
+        named = {str(choice): choice for choice in choices}
+        if str(value) not in named:
+            raise BadInput(f"{name} cannot be {_brief(value)}. {suggestion(str(value), named)}")
+        return named[str(value)]
     if (get_origin(kind) or kind) in (list, tuple, dict):
         return _container(name, value, kind)
     if kind not in _SCALARS:
