@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 
-# %% ../nbs/cli.ipynb #ef638b70
+# %% ../nbs/cli.ipynb #b403ecfd
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message.rstrip('.')}. See `{self.prog} --help`.")
@@ -289,8 +289,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="by default report.html in the one folder named, or else here",
     )
     command.add_argument(
-        "--metric", metavar="NAME", help="what to compare by; --metric=-NAME if lower is better"
+        "--metric", metavar="NAME", help="what to compare by; -NAME if lower is better"
     )
+    command.add_argument("--baseline", metavar="GROUP", help="what to compare with, such as bp")
     command.add_argument(
         "--export", metavar="DIR", help="also write CSV, Markdown, LaTeX, PDF and SVG there"
     )
@@ -329,6 +330,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             value = words[index + 2] if index + 2 < len(words) else ""
             if value[:1] == "-" and value[1:2] in set("0123456789."):
                 marked[index + 2] = f"\0{value}"
+        if word in ("--metric", "--sbatch") and re.match(
+            r"-\w\w|--.*=", " ".join(words[index + 1 : index + 2])
+        ):
+            marked[index : index + 2] = [f"{word}={words[index + 1]}", "\0"]
+    marked = [word for word in marked if word != "\0"]
     arguments, unknown = parser.parse_known_args(marked)
     if unknown:
         flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None

@@ -6,7 +6,7 @@
 __all__ = ['given_values', 'run', 'sweep', 'join', 'resume', 'stop', 'list_notebooks', 'status', 'evaluate', 'report', 'new',
            'demo']
 
-# %% ../nbs/commands.ipynb #0a317bfa
+# %% ../nbs/commands.ipynb #8f0ed93d
 import argparse
 import contextlib
 import shlex
@@ -21,7 +21,7 @@ from .base.files import absolute, to_json
 from .base.progress import note, print_columns, shown
 from .base.scheduler import Queue
 from .base.settings import settings
-from .base.values import given_once, several, some
+from .base.values import given_once, several
 from .batch.new import new_notebook
 from .batch.notebooks import open_notebook, shipped
 from .batch.parameters import read_file
@@ -36,7 +36,7 @@ from .runs.metrics import headline_first
 from .runs.standing import standing
 from .runs.stopping import folders_to_stop, stop_runs
 from .runs.sweeps import read_sweep
-from .runs.tickets import OPEN, queued_job
+from .runs.tickets import OPEN, queued_job, read_ticket
 
 if TYPE_CHECKING:
     from robowb.batch.running import Job
@@ -62,7 +62,7 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]
     )
 
-# %% ../nbs/commands.ipynb #dc100a90
+# %% ../nbs/commands.ipynb #10b9842d
 def _slurm(arguments: argparse.Namespace) -> bool | dict[str, Any]:
     """`--sbatch` needs no `--slurm` beside it."""
     return read_pairs(arguments.sbatch) if arguments.sbatch else bool(arguments.slurm)
@@ -126,12 +126,8 @@ def sweep(arguments: argparse.Namespace) -> None:
     if comparison is None:
         return
     print(comparison)
-    if failed := [member for member in comparison._members if member.state == "failed"]:
-        listed = "".join(f"\n  {line}" for line in some([f"{m.name}: {m.note}" for m in failed], 8))
-        raise RunFailed(
-            f"{several(len(failed), 'run')} failed, and the same command tries again. A traceback "
-            f"is in its run's notebook.ipynb.{listed}"
-        )
+    if failed := int((comparison.runs["state"] == "failed").sum()):
+        raise RunFailed(f"{several(failed, 'run')} of {len(comparison.runs)} failed.")
 
 
 def join(arguments: argparse.Namespace) -> None:
@@ -181,7 +177,8 @@ def stop(arguments: argparse.Namespace) -> None:
             else f"{shown(path)} is not running: {where}."
         )
         if path in running and status["state"] == "stopped" and not read_sweep(path.parent):
-            print(f"To continue: robowb resume {shlex.quote(shown(path))}")
+            slurm = " --slurm" * bool((read_ticket(path) or {}).get("slurm"))
+            print(f"To continue: robowb resume {shlex.quote(shown(path))}{slurm}")
 
 
 def list_notebooks(arguments: argparse.Namespace) -> None:
@@ -296,13 +293,13 @@ def report(arguments: argparse.Namespace) -> None:
     """Write one HTML file about some runs."""
     from robowb.batch.report import write_report
 
-    if arguments.export or arguments.metric:
+    if arguments.export or arguments.metric or arguments.baseline:
         from robowb.analysis.comparison import compare
 
-        comparison = compare(arguments.runs, metric=arguments.metric)
+        comparison = compare(arguments.runs, metric=arguments.metric, baseline=arguments.baseline)
         if arguments.export:
             note(f"Wrote {len(comparison.export(arguments.export))} files to {arguments.export}.")
-    print(shown(write_report(arguments.runs, arguments.out, arguments.metric)))
+    print(shown(write_report(arguments.runs, arguments.out, arguments.metric, arguments.baseline)))
 
 
 def new(arguments: argparse.Namespace) -> None:

@@ -50,6 +50,8 @@ def test_runs_are_grouped_by_what_differs_and_a_failure_stays_visible(monkeypatc
     assert against.loc["slope=2.0", "probability"] == pytest.approx(wins.statistic / 12)
     assert "too few seeds" in against.loc["slope=3.0", "verdict"]
 
+    assert set(found.improvement(baseline={"slope": 2.0})["baseline"]) == {"slope=2.0"}
+
     for frame in (found.runs, found.results, found.curves(), found.paired()):
         assert "c1" in set(frame["run"])
     rows = {row.pop("metric"): row for row in overview(found)}

@@ -128,11 +128,11 @@ def test_a_sweep_from_python_gives_each_run_its_gpus(monkeypatch):
     write_notebook("mine.ipynb", "out = ''\nseed = 0\nnproc = 2", cell)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     grid = {"seed": range(2)}
-    found = robowb.sweep(notebook="mine.ipynb", parameters={"nproc": 2}, grid=grid, out="study")
-    assert [Path(f"study/seed={n}.gpu").read_text() for n in range(2)] == ["4,5\n", "6,7\n"]
     # A notebook that ends well without a run has not done what was asked.
-    assert found.runs["note"].str.contains("made no run").all()
-    assert found.summary()["runs"].tolist() == ["2 failed"]
+    with pytest.raises(robowb.RunFailed, match="seed=0 seed=1: The notebook made no run"):
+        robowb.sweep(notebook="mine.ipynb", parameters={"nproc": 2}, grid=grid, out="study")
+    assert [Path(f"study/seed={n}.gpu").read_text() for n in range(2)] == ["4,5\n", "6,7\n"]
+    assert robowb.compare("study").summary()["runs"].tolist() == ["2 failed"]
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/analysis/comparison.ipynb #3d3921ce
+# %% ../../nbs/analysis/comparison.ipynb #66959d3c
 import functools
 import io
 import os
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,12 @@ from robowb.analysis.verdicts import (
     summary_row,
 )
 from ..base.display import Plot, Shown, literal, panels, paragraph, table
-from ..base.errors import BadInput, check_names, suggestion
+from ..base.errors import BadInput, check_names
 from ..base.files import absolute, check_writable, write_atomic
 from ..base.progress import note
-from ..base.values import listed_names
+from ..base.values import listed_names, some
 
-# %% ../../nbs/analysis/comparison.ipynb #5756f99e
+# %% ../../nbs/analysis/comparison.ipynb #b42737fa
 _COLUMNS = ("run", "group", "state", "step", "note", "metric", "value", "kind")
 _PAIRED = ["run", "baseline", "rollouts", "difference", "difference_low", "difference_high", "p"]
 _COUNTS = ["episodes", "only_run", "only_baseline"]
@@ -60,19 +60,27 @@ class Comparison:
     def _metric(self, given: str | None) -> Metric:
         return choose_metric(given, self._known) if given else self._usual
 
-    def _group(self, given: str | None) -> str:
+    def _group(self, given: Any) -> str:
         """A group, by its label or by a part that only it has, such as `bp`."""
-        if given is None or given in self._groups:
-            return given or self._first
+        if given is None:
+            return self._first
+        text = (
+            ", ".join(f"{k}={v}" for k, v in given.items())
+            if isinstance(given, Mapping)
+            else str(given)
+        )
+        parts = {label: label.split(", ") for label in self._groups}
         found = [
             label
-            for label in self._groups
-            if any(str(given) in (part, part.partition("=")[2]) for part in label.split(", "))
+            for label, own in parts.items()
+            if set(text.split(", ")) <= {*own, *(part.partition("=")[2] for part in own)}
         ]
-        if len(found) != 1:
-            advice = suggestion(str(given), found or self._groups)
-            raise BadInput(f"baseline is {given!r}, which does not name one group. {advice}")
-        return found[0]
+        if text not in parts and len(found) != 1:
+            choices = ", ".join(some(list(map(repr, found or parts)), 12))
+            raise BadInput(
+                f"baseline is {given!r}, which is not one group. Choose from: {choices}."
+            )
+        return text if text in parts else found[0]
 
     def _about(self, member: Member) -> dict[str, Any]:
         own = {f"parameter_{k}" if k in _COLUMNS else k: v for k, v in member.parameters.items()}
@@ -196,7 +204,8 @@ class Comparison:
         check_writable((top := absolute(folder)) / "summary.csv")
         tables = {"runs": self.runs, "summary": self.summary()}
         if len(self._groups) > 1:
-            tables |= {"improvement": self.improvement(), "paired": self.paired()}
+            tables["improvement"] = self.improvement()
+            tables |= {"paired": paired} if (paired := self.paired())["p"].count() else {}
         writers = {"csv": exports.to_csv, "md": exports.to_markdown, "tex": exports.to_latex}
         files: dict[str, str | bytes] = {"results.csv": exports.to_csv(self.results)}
         for name, frame in tables.items():

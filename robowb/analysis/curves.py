@@ -6,7 +6,7 @@
 __all__ = ['CURVE_KINDS', 'metrics_frame', 'with_results_apart', 'series', 'worth_plotting', 'finish_axis', 'thinned',
            'draw_runs', 'from_one', 'panel_for_each', 'plot_curves']
 
-# %% ../../nbs/analysis/curves.ipynb #236bc107
+# %% ../../nbs/analysis/curves.ipynb #4ef37d82
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,11 +21,11 @@ from .intervals import FEWEST_SEEDS
 from .logs import read_metrics
 from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
 from ..base.errors import check_names
-from ..outcomes.names import CONTROLS, rate_parts
+from ..outcomes.names import CONTROLS, names_a_rate, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
 
-# %% ../../nbs/analysis/curves.ipynb #79490ac4
+# %% ../../nbs/analysis/curves.ipynb #83a3e0ff
 CURVE_KINDS = ("train", "validation", "eval", "result")
 
 
@@ -113,12 +113,12 @@ def worth_plotting(found: Mapping[str, Mapping[str, pd.Series]]) -> list[str]:
 
 
 def finish_axis(axis: Axes, title: str) -> None:
-    """Name a curve's panel. Values that span more than two decades get a log scale."""
+    """Name a curve's panel. Values that span over two decades get a log scale, except rates."""
     axis.set_title(literal(textwrap.fill(title, 34)), fontsize=10)
     axis.set_xlabel("step", fontsize=9)
     axis.locator_params(axis="x", nbins=5, integer=True)
     low, high = axis.dataLim.intervaly
-    if 0 < low < high / 100 and high < 1e30:
+    if 0 < low < high / 100 and high < 1e30 and not (high <= 1 and names_a_rate(title)):
         axis.set_yscale("log")
     else:
         axis.ticklabel_format(axis="y", useOffset=False)

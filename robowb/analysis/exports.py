@@ -36,7 +36,7 @@ def readable(frame: pd.DataFrame) -> pd.DataFrame:
         found["p"] = [cell_text(p if math.isnan(p) else f"{p:.2g}") for p in frame["p"]]
     return found.loc[:, (found != "").any() | found.empty]
 
-# %% ../../nbs/analysis/exports.ipynb #1bd908e4
+# %% ../../nbs/analysis/exports.ipynb #08b57b64
 def _inert(value: Any) -> Any:
     value = str(value) if isinstance(value, list | tuple | dict) else value
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
@@ -55,7 +55,7 @@ def _lines(frame: pd.DataFrame) -> list[list[str]]:
 
 def to_markdown(frame: pd.DataFrame) -> str:
     """A table as GitHub's Markdown."""
-    special = re.compile(r"[\\`*_<>|&$~!@:]|\](?=[(\[])")
+    special = re.compile(r"[\\`*_<>|&$~!@]|:(?! )|\](?=[(\[])")
     head, *rows = [[special.sub(r"\\\g<0>", cell) for cell in row] for row in _lines(frame)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
@@ -69,13 +69,21 @@ _LATEX = str.maketrans(
 )
 
 
+def _latex_cell(text: str) -> str:
+    """Two hyphens must not become a dash, and one before a number is a minus."""
+    marked = re.sub(r"(?:^|(?<=[ \[]))-(?=\d)", "\x01", re.sub(r"-(?=-)", "-\0", text))
+    return marked.translate(_LATEX).replace("\0", "{}").replace("\x01", "$-$")
+
+
+def _alignment(name: str, values: pd.Series, texts: pd.Series) -> str:
+    if name in ("note", "verdict") and texts.str.len().max() > 24:
+        return "p{5cm}"
+    return "r" if pd.api.types.is_numeric_dtype(values) else "l"
+
+
 def to_latex(frame: pd.DataFrame) -> str:
     """A table as a `tabular`, for the package booktabs."""
-    head, *rows = [
-        " & ".join(re.sub(r"-(?=-)", "-\0", c).translate(_LATEX).replace("\0", "{}") for c in row)
-        + r" \\"
-        for row in _lines(frame)
-    ]
-    columns = "l" * len(readable(frame).columns)
+    head, *rows = [" & ".join(map(_latex_cell, row)) + r" \\" for row in _lines(frame)]
+    columns = "".join(_alignment(k, frame[k], texts) for k, texts in readable(frame).items())
     top = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
     return "\n".join([*top, head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])

@@ -32,7 +32,7 @@ def mean_interval(values: Sequence[float]) -> Interval:
     half = float(special.stdtrit(count - 1, 0.975) * np.std(values, ddof=1)) / math.sqrt(count)
     return Interval(mean, mean - half, mean + half)
 
-# %% ../../nbs/analysis/intervals.ipynb #dd03c620
+# %% ../../nbs/analysis/intervals.ipynb #3b797caa
 def _spread(strata: Strata) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Each task's share in the variance of the mean, and its degrees of freedom."""
     variances = [np.var(own, ddof=1) / len(own) / len(strata) ** 2 for own in strata]
@@ -67,7 +67,8 @@ def estimate(strata: Strata, statistic: Literal["mean", "iqm"] = "mean") -> Inte
         return Interval(value, math.nan, math.nan)
     variances, degrees = _spread(strata)
     error = math.sqrt(variances.sum())
-    if statistic == "iqm":
+    # Of three scores none is cut, so their interquartile mean is their mean.
+    if statistic == "iqm" and sum(map(len, scores)) > 3:
         rng = np.random.default_rng(0)
         draws = [rng.choice(own, (RESAMPLES, len(own))) for own in scores]
         error = float(_middle_mean(draws).std()) * math.sqrt(1 + 1 / degrees.mean())

@@ -27,7 +27,7 @@ from ..base.processes import threaded_map
 from ..base.progress import note, shown
 from ..base.values import several, some
 
-# %% ../../nbs/analysis/logs.ipynb #821db8d5
+# %% ../../nbs/analysis/logs.ipynb #67a4d5ca
 _PIECE_BYTES = 2**21
 # Arrow's parser recurses, and a line that nests thousands deep would overflow its stack.
 _DEEPEST = 200
@@ -110,14 +110,23 @@ def _parse(numbered: tuple[int, bytes]) -> tuple[pd.DataFrame, list[int]]:
 
 
 def _as_numbers(values: pd.Series) -> pd.Series:
-    """Numbers that were written in quotes, as numbers. Any other column stays as it is."""
+    """A column that is mostly numbers, in quotes or not, as numbers. Any other stays as it is."""
     kind = pd.api.types.infer_dtype(values)
     if not pd.api.types.is_numeric_dtype(values) and kind != "boolean":
         with contextlib.suppress(ValueError, TypeError, OverflowError):
             return values.astype(object).astype(float)
+        with contextlib.suppress(TypeError, OverflowError):
+            numbers = pd.to_numeric(values, errors="coerce").astype(float)
+            if 2 * numbers.count() > values.count():
+                odd = values[numbers.isna() & values.notna()]
+                note(
+                    f"Warning: {values.name} is no number in {several(len(odd), 'row')}, such as "
+                    f"{odd.iloc[0]!r}, and is NaN there."
+                )
+                return numbers
     return values
 
-# %% ../../nbs/analysis/logs.ipynb #f94c5e72
+# %% ../../nbs/analysis/logs.ipynb #0ee4e751
 def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) -> pd.DataFrame:
     """A JSON Lines log, or a run's folder, as a DataFrame with a row for each line.
 
@@ -147,9 +156,8 @@ def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) ->
             f"{', '.join(some(list(frame), 8))}. Rename the one that counts the steps."
         )
     if damaged:
-        note(
-            f"Warning: damaged lines of {shown(file)} are left out: {', '.join(some(damaged, 5))}."
-        )
+        lines = f"line{'s' * (len(damaged) > 1)} {', '.join(some(damaged, 5))}"
+        note(f"Warning: {shown(file)} is damaged in {lines}. The rest is read.")
     steps = pd.to_numeric(frame["step"], errors="coerce").astype(float)
     if not (whole := (steps.abs() < 2**63) & (steps == steps.round())).all():
         if not whole.any():

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Member', 'gather']
 
-# %% ../../nbs/analysis/members.ipynb #5865ec6a
+# %% ../../nbs/analysis/members.ipynb #bd85244b
 import os
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from typing import Any
 from .compare import LONGEST_LABEL, differing, label_of, seeds_of, varied
 from ..base.errors import BadInput, check_names
 from ..base.files import to_json
+from ..base.progress import note, shown
 from ..base.scheduler import Queue
-from ..runs.folder import RunFolder, is_run, places_to_report
+from ..base.values import several
+from ..runs.folder import RunFolder, is_run, locate, places_to_report
 from ..runs.standing import standing
 from ..runs.sweeps import read_sweep
 
-# %% ../../nbs/analysis/members.ipynb #2ce8b451
+# %% ../../nbs/analysis/members.ipynb #0b855f02
 @dataclass
 class Member:
     """One run of a comparison. `run` is `None` if it never began to train."""
@@ -41,17 +44,20 @@ class Member:
 
 def _member(path: Path, top: str, queue: Queue) -> Member:
     status, run, result, seeds = standing(path, queue), None, None, {}
-    state, note = status["state"], status["reason"] or ""
+    state, remark = (
+        status["state"],
+        textwrap.shorten(status["reason"] or "", 200, placeholder=" ..."),
+    )
     try:
         if run := RunFolder(path) if is_run(path) else None:
             seeds, result = seeds_of(run), run.result if state == "finished" else None
     except BadInput as error:
-        run, state, note = None, "failed", str(error)
+        run, state, remark = None, "failed", str(error)
     if result and result.get("diverged"):
-        state, note = "diverged", result["diverged"]
+        state, remark = "diverged", result["diverged"]
     metrics = result["metrics"] if result else {}
     return Member(
-        path, os.path.relpath(path, top), state, status["step"], note, run, metrics, seeds
+        path, os.path.relpath(path, top), state, status["step"], remark, run, metrics, seeds
     )
 
 
@@ -78,9 +84,17 @@ def _set_parameters(members: Sequence[Member], records: dict[Path, Any]) -> None
         member.parameters = next(found) if member.run else own
 
 
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
 def _labels(settings: Sequence[dict[str, Any]]) -> list[str]:
     """A label for each run. In an ablation it is the one change, and the first is the `base`."""
     settings = [{k: v for k, v in own.items() if not k.endswith("seed")} for own in settings]
+    short = [{k: _rounded(v) for k, v in own.items()} for own in settings]
+    settings = (
+        short if len(set(map(to_json, short))) == len(set(map(to_json, settings))) else settings
+    )
     changes = [{k: v for k, v in own.items() if v != settings[0].get(k)} for own in settings]
     ablation = len(settings[0]) > 2 and all(len(own) <= 1 for own in changes)
     return [
@@ -90,16 +104,30 @@ def _labels(settings: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def gather(
-    paths: Iterable[str | os.PathLike[str]], across: Sequence[str] = ()
+    paths: Sequence[str | os.PathLike[str]], across: Sequence[str] = ()
 ) -> tuple[list[Member], str | None]:
     """The runs at or under `paths`, and their sweep's metric. `across` names the tasks."""
-    places, queue = places_to_report(list(paths)), Queue()
+    places, queue = places_to_report(paths), Queue()
     top = os.path.commonpath([place.parent for place in places])
     members = [_member(place, top, queue) for place in places]
     records = {folder: read_sweep(folder) for folder in {place.parent for place in places}}
     _set_parameters(members, records)
+    for folder, record in records.items():
+        if (
+            record
+            and folder in map(locate, paths)
+            and (old := record["runs"].keys() - record["current"])
+        ):
+            note(
+                f"Left out: {several(len(old), 'earlier run')} of {shown(folder)}, which its "
+                "latest grid does not have. Name their folders to have them too."
+            )
     names = {name for member in members for name in member.parameters}
     check_names(across, names, "The runs do not differ in")
+    if any(name.endswith("seed") for name in across):
+        raise BadInput(
+            "across names tasks, and a group spans its seeds anyway. Leave the seed out."
+        )
     labels = _labels([{k: v for k, v in m.parameters.items() if k not in across} for m in members])
     for member, label in zip(members, labels, strict=True):
         own, record = member.parameters, records[member.path.parent]

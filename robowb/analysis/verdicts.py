@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Metric', 'choose_metric', 'states_text', 'scores', 'summary_row', 'improvement_row', 'paired_rows']
 
-# %% ../../nbs/analysis/verdicts.ipynb #aa87d1f3
+# %% ../../nbs/analysis/verdicts.ipynb #63c4e4a0
 import collections
 import math
 import re
@@ -17,11 +17,11 @@ from .members import Member
 from .played import final_rollouts
 from ..base.errors import BadInput, check_names
 from ..base.values import several
-from ..outcomes.names import rate_parts
+from ..outcomes.names import names_a_rate, rate_parts
 from ..outcomes.rates import Interval
 from ..runs.metrics import headline_first
 
-# %% ../../nbs/analysis/verdicts.ipynb #0862c518
+# %% ../../nbs/analysis/verdicts.ipynb #d656548d
 _NOTHING = Interval(math.nan, math.nan, math.nan)
 _TOO_FEW = f"too few seeds to tell: {FEWEST_SEEDS} are needed"
 
@@ -39,12 +39,12 @@ def choose_metric(given: str | None, known: Collection[str]) -> Metric:
     usual = (n for n in headline_first(dict.fromkeys(known)) if not n.endswith("examples"))
     name = (given or next(usual, "")).strip()
     bare = name.lstrip("+-")
-    check_names([bare] if known and given else [], known, "No run has the metric")
+    check_names([bare] if known and given else [], known, "No run's final result has the metric")
     costs = bool(re.search(r"(^|_)(loss|error|mse|mae|nll|cost)(_|$)", bare))
     lower = name[0] == "-" if name != bare else costs
     return Metric(bare, lower, f"{bare}_low" in rate_parts(known))
 
-# %% ../../nbs/analysis/verdicts.ipynb #21660ac6
+# %% ../../nbs/analysis/verdicts.ipynb #fb06566e
 def states_text(members: Sequence[Member]) -> str:
     """Such as `4 finished, 1 failed`."""
     counts = collections.Counter(member.state for member in members)
@@ -78,13 +78,17 @@ def summary_row(members: Sequence[Member], metric: Metric) -> dict[str, Any]:
     strata = list(scores(members, metric.name).values())
     seeds = min(map(len, strata))
     mean, iqm = (estimate(strata, "mean"), estimate(strata, "iqm")) if seeds else [_NOTHING] * 2
-    notes = [_left_out(members, metric.name), _TOO_FEW * (seeds < FEWEST_SEEDS)]
+    values = [value for own in strata for value in own]
+    unit = metric.is_rate or (names_a_rate(metric.name) and all(0 <= v <= 1 for v in values))
+    bare = [task.strip("[]") for task, own in scores(members, metric.name).items() if not own]
+    notes = [f"no value for {', '.join(bare)}" * (len(strata) > 1 and bool(bare))]
+    notes += [_left_out(members, metric.name), _TOO_FEW * (seeds < FEWEST_SEEDS)]
     notes += ["every seed gave the same value" * (mean.low == mean.high)]
     return {
         "runs": states_text(members),
         "seeds": seeds,
-        **_bounds("mean", mean, metric.is_rate),
-        **_bounds("iqm", iqm, metric.is_rate),
+        **_bounds("mean", mean, unit),
+        **_bounds("iqm", iqm, unit),
         "note": "; ".join(filter(None, notes)),
     }
 
@@ -101,7 +105,9 @@ def improvement_row(
     elif all([*first, *second]):
         gap, p = difference(first, second)
         chance = improvement(*((second, first) if metric.lower_is_better else (first, second)))
-    if not math.isnan(gap.low):
+    if math.isnan(gap.low):
+        chance = _NOTHING
+    else:
         verdict = "better" if (gap.value < 0) == metric.lower_is_better else "worse"
         verdict = "no clear difference" if gap.low <= 0 <= gap.high else verdict
     for whose, own in [("", members), ("in the baseline, ", baseline)]:

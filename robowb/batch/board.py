@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Board']
 
-# %% ../../nbs/batch/board.ipynb #5425903f
+# %% ../../nbs/batch/board.ipynb #8384f9d2
 import collections
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..base.progress import heard_or_not, in_notebook, note, printable
 from ..base.scheduler import Queue
 from ..runs.standing import standing
 
-# %% ../../nbs/batch/board.ipynb #4455a59b
+# %% ../../nbs/batch/board.ipynb #3a15a74c
 _ORDER = ("running", "failed", "stopped", "queued", "finished")
 _ROWS_IN_A_CELL = 25
 
@@ -47,6 +48,7 @@ class Board:
         remark = own["reason"] or own.get("phase") or doing.get(name, "")
         if remark == "training" and own.get("loss") is not None:
             remark = f"loss {own['loss']:.4g}"
+        remark = textwrap.shorten(remark, 100, placeholder=" ...")
         return name, own["state"], f"{own['step']}/{own['steps']}" if own["steps"] else "", remark
 
     @property

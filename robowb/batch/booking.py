@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['CIRCUMSTANCES', 'experiment', 'Booking']
 
-# %% ../../nbs/batch/booking.ipynb #db887caa
+# %% ../../nbs/batch/booking.ipynb #d7516524
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import Explained, RunFailed, Stopped
+from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.files import digest
 from ..base.scheduler import Queue
-from ..base.values import last_line
+from ..base.values import last_line, some
 from .running import Job
 from ..runs.folder import is_run, latest_stage
 from ..runs.lock import wait_until_free
@@ -23,7 +24,7 @@ from ..runs.placing import move_aside
 from ..runs.standing import standing
 from ..runs.tickets import read_ticket, stamp, withdrawn
 
-# %% ../../nbs/batch/booking.ipynb #c4ba12ab
+# %% ../../nbs/batch/booking.ipynb #9f512346
 #: Parameters that say how a run is carried out, and not which experiment it is.
 CIRCUMSTANCES = {
     *("nproc", "nodes", "threads", "workers", "device", "devices", "launcher", "out", "restart"),
@@ -40,8 +41,13 @@ def experiment(job: Job) -> dict[str, Any]:
 
 
 def _brief(error: Explained) -> str:
-    text = last_line(str(error)) if isinstance(error, RunFailed) else " ".join(str(error).split())
-    return text if len(text) <= 400 else f"{text[:400]}..."
+    """An error in one line: a traceback's last, or a message with the remedy for a booked job."""
+    if found := re.findall(r"(?m)^  - (.*)", str(error)) if isinstance(error, BadInput) else None:
+        return (
+            f"Its folder holds a different experiment: {'; '.join(some(found, 2))}. Undo that, "
+            "choose another --out, or train again with -p restart true."
+        )
+    return last_line(str(error)) if isinstance(error, RunFailed) else " ".join(str(error).split())
 
 
 @dataclass

@@ -21,7 +21,7 @@ from ..base.values import convert
 from ..base.yaml_files import read_yaml
 from .notebooks import Notebook, open_notebook, shipped
 
-# %% ../../nbs/batch/grids.ipynb #1c803491
+# %% ../../nbs/batch/grids.ipynb #03650da4
 MOST_RUNS = 1000
 _KEYS = ("notebook", "parameters", "grid", "include", "metric")
 _SET_FOR_EACH = {
@@ -43,6 +43,10 @@ class Grid:
 
 def read_spec(file: Path) -> dict[str, Any]:
     """The content of a sweep's file. Its notebook is looked for beside it first."""
+    if file.is_dir() or file.suffix == ".ipynb":
+        raise BadInput(
+            f"{file} is not a sweep's file. Name the YAML file that has `notebook:` and `grid:`."
+        )
     spec = read_yaml(file, "the sweep's file", "notebook: babyai")
     advice = "" if "notebook" in spec else "A file of parameters is for `robowb run NOTEBOOK -f`."
     check_names(spec, _KEYS, f"In {file}, a sweep has no key", advice)
@@ -127,6 +131,11 @@ def make_grid(spec: Mapping[str, Any], changes: Mapping[str, Any]) -> Grid:
     for key in _SET_FOR_EACH.keys() & {*fixed, *changes, *itertools.chain(*grids)}:
         raise BadInput(f"A sweep sets {key} for each run. {_SET_FOR_EACH[key]}")
     grids = [{k: [changes[k]] if k in changes else v for k, v in own.items()} for own in grids]
+    for key in (key for key, value in fixed.items() if _is_list(value)):
+        try:
+            notebook.check({key: fixed[key]})
+        except BadInput as error:
+            raise BadInput(f"{error} To try several values, list them under grid.") from None
     points, fixed = _points(notebook, grids), plain(notebook.check(fixed | dict(changes)))
     defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
     distinct: dict[str, dict[str, Any]] = {}

@@ -19,12 +19,13 @@ from .booking import CIRCUMSTANCES
 from .grids import Grid
 from ..runs.folder import RunFolder, is_run, latest_stage
 
-# %% ../../nbs/batch/naming.ipynb #77ed8164
+# %% ../../nbs/batch/naming.ipynb #00958916
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 type _Runs = dict[str, dict[str, Any]]
 
 
 def _word(value: Any) -> str:
+    value = float(f"{value:.6g}") if isinstance(value, float) else value
     text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
     word = re.sub(r"[^\w.+-]+", "_", text, flags=re.ASCII)
     exact = word == text and len(word) <= _LONGEST_VALUE
@@ -89,17 +90,27 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     # Some file systems do not tell letter cases apart.
     taken = {name.lower() for name in [*filter(None, names), *busy]}
 
-    def is_free(name: str) -> bool:
-        trained = is_run(folder / name) or latest_stage(folder / name)
-        return name.lower() not in taken and not trained
+    def is_trained(name: str) -> bool:
+        return bool(is_run(folder / name) or latest_stage(folder / name))
 
+    def is_free(name: str) -> bool:
+        return name.lower() not in taken and not is_trained(name)
+
+    # A new name shows how its fixed parameters differ from those that the sweep began with.
+    first = min((name for name in runs if is_trained(name)), key=len, default=None)
     found = {}
     for name, point, values in zip(names, grid.points, wanted, strict=True):
         if not name:
-            plain = readable_name(point)
-            changed = known.differences(plain, runs[plain], values) if plain in runs else []
-            longer = readable_name(point | {key: values.get(key) for key in changed})
-            choices = [plain, longer, *(f"{plain}-{digest(values, n)[:6]}" for n in range(99))]
+            changed = known.differences(first, runs[first], values) if first else []
+            best = readable_name(
+                point
+                | {
+                    key: values.get(key, declared[key].default)
+                    for key in changed
+                    if key in declared.keys() - usual
+                }
+            )
+            choices = [best, *(f"{best}-{digest(values, n)[:6]}" for n in range(99))]
             taken.add((name := next(filter(is_free, choices))).lower())
         found[name] = values
     return found

@@ -18,7 +18,7 @@ from typing import Any
 from ..base.errors import BadInput, suggestion
 from .parameters import Parameter, check_values, read_cell
 
-# %% ../../nbs/batch/notebooks.ipynb #88a43f03
+# %% ../../nbs/batch/notebooks.ipynb #cf90d50c
 def shipped(kind: str) -> dict[str, Path]:
     """The shipped notebooks of a kind, `train`, `reports` or `templates`, by name."""
     spec = importlib.util.find_spec("robowb")
@@ -81,7 +81,9 @@ def open_notebook(name: str | os.PathLike[str], kind: str = "train") -> Notebook
         )
         notebook._sources("code")
     except (ValueError, LookupError, TypeError, OSError):
+        other = " A sweep's file is for `robowb sweep`, and a file of parameters comes after -f."
         raise BadInput(
             f"{path} cannot be read as a Jupyter notebook. Name an .ipynb file."
+            + other * (path.suffix in (".yaml", ".yml"))
         ) from None
     return notebook

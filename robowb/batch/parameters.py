@@ -20,7 +20,7 @@ from ..base.errors import BadInput, check_names
 from ..base.values import convert
 from ..base.yaml_files import read_yaml
 
-# %% ../../nbs/batch/parameters.ipynb #3cbcbc8d
+# %% ../../nbs/batch/parameters.ipynb #63e104cc
 @dataclass(frozen=True)
 class Parameter:
     """One line of a parameters cell."""
@@ -96,7 +96,8 @@ def read_cell(source: str) -> dict[str, Parameter]:
         type_name = re.sub(r"typing\.|<class '|'>", "", str(kind))
         type_name = re.sub(r"^Optional\[(.*)\]$| \| None$", r"\1", type_name)
         if choices := re.match(r"\{([^{}:]*,[^{}:]*)\} *", help):
-            kind = Literal[tuple(convert(name, c.strip(), kind) for c in choices[1].split(","))]
+            each = str if type_name == "str" else kind
+            kind = Literal[tuple(convert(name, c.strip(), each) for c in choices[1].split(","))]
             help, type_name = help[choices.end() :], choices[0].strip()
         found[name] = Parameter(kind | None if default is None else kind, default, help, type_name)
     return found

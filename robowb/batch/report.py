@@ -24,7 +24,7 @@ from .notebooks import open_notebook, shipped
 from ..runs.folder import RunFolder, is_run, locate, places_to_report
 from ..runs.sweeps import read_sweep
 
-# %% ../../nbs/batch/report.ipynb #ec190449
+# %% ../../nbs/batch/report.ipynb #8a3fe903
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -59,14 +59,14 @@ def _own_report(places: Sequence[Path]) -> str | None:
 
 
 def _parts(
-    paths: Sequence[Path], places: Sequence[Path], metric: str | None
+    paths: Sequence[Path], places: Sequence[Path], choices: dict[str, str | None]
 ) -> dict[str, dict[str, Any]]:
     """The report notebooks and their parameters. A sweep's question is answered first."""
     own, runs = _own_report(places), [str(place) for place in places if is_run(place)]
     parts = {own: {"runs": runs}} if own else {}
     if len(places) == len(runs) == 1:
         return parts | {"run": {"runs": runs}}
-    compared = {"compare": {"runs": list(map(str, paths)), "metric": metric}}
+    compared = {"compare": {"runs": list(map(str, paths)), **choices}}
     return compared | parts if any(map(read_sweep, paths)) else parts | compared
 
 
@@ -84,6 +84,7 @@ def write_report(
     paths: Sequence[str | os.PathLike[str]],
     out: str | os.PathLike[str] | None = None,
     metric: str | None = None,
+    baseline: str | None = None,
 ) -> Path:
     """Write the report on the runs at or under `paths`, and return where it is."""
     places, folders = places_to_report(paths), [locate(path) for path in paths]
@@ -96,13 +97,13 @@ def write_report(
         raise BadInput(
             f"{shown(place)} exists and is not a robowb report. Name another with --out."
         )
-    sections = []
+    sections, choices = [], {"metric": metric, "baseline": baseline}
     with contextlib.ExitStack() as cleanup:
         executions = [
             cleanup.enter_context(
                 contextlib.closing(Execution(open_notebook(name, "reports"), given))
             )
-            for name, given in _parts(folders, places, metric).items()
+            for name, given in _parts(folders, places, choices).items()
         ]
         for execution in executions:
             execution.wait()

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['LOGS', 'submit', 'follow', 'run_on_slurm']
 
-# %% ../../nbs/batch/slurm.ipynb #5bd3ff15
+# %% ../../nbs/batch/slurm.ipynb #8dd9a476
 import collections
+import contextlib
 import dataclasses
+import io
 import os
 import re
 import shlex
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput, RunFailed, Stopped
-from ..base.files import absolute, digest, to_json
+from ..base.files import absolute, digest
 from ..base.progress import note, shown
 from ..base.scheduler import Queue
 from ..base.settings import settings
@@ -34,7 +36,7 @@ from ..runs.lock import wait_until_free
 from ..runs.placing import stored_run
 from ..runs.tickets import is_open, issue, read_ticket
 
-# %% ../../nbs/batch/slurm.ipynb #2b4a28ee
+# %% ../../nbs/batch/slurm.ipynb #76308d96
 LOGS = "slurm_logs"
 # Since Slurm 22.05, srun no longer takes this from sbatch.
 _ALL_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK'
@@ -65,16 +67,20 @@ def _submit_array(
         srun_args=["--kill-on-bad-exit=1"],
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
     )
-    kept = _site_variables(options)
+    kept, before = _site_variables(options), set(logs.glob("*"))
     try:
         # JupyterLab may itself run in a job, whose variables would pass for options.
-        with submitit.helpers.clean_env():
+        with submitit.helpers.clean_env(), contextlib.redirect_stderr(io.StringIO()):
             os.environ.update(kept)
             submitted = executor.map_array(work, jobs)
     except submitit.core.utils.FailedJobError as error:
+        for left in set(logs.glob("*")) - before:
+            if re.fullmatch(r"\.submission_file_\w+\.sh|[0-9a-f]{32}\.pkl", left.name):
+                left.unlink()
+        asked = " ".join(f"{name}={value}".removesuffix("=True") for name, value in options.items())
         raise BadInput(
-            f"Slurm refused the job, which asked for {to_json(options)}. Change that with --sbatch "
-            f"NAME=VALUE, or slurm_options in settings.ini.\n{str(error).strip()}"
+            f"{str(error).strip()}\nThe job asked for {asked}. Change that with --sbatch "
+            "NAME=VALUE, or slurm_options in settings.ini."
         ) from None
     for job, one in zip(jobs, submitted, strict=True):
         issue(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/batch/sweeping.ipynb #766e129b
+# %% ../../nbs/batch/sweeping.ipynb #59a4e3dc
+import collections
 import os
 import shlex
 import time
@@ -14,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import BadInput, Stopped
+from ..base.errors import BadInput, RunFailed, Stopped
 from ..base.files import absolute, check_writable, write_json
 from ..base.progress import note, print_columns, shown
 from ..base.scheduler import Queue
 from ..base.settings import settings
-from ..base.values import at_least, convert, several
+from ..base.values import at_least, convert, several, some
 from .board import Board
 from .booking import Booking
 from .checking import check_jobs
@@ -38,7 +39,7 @@ from ..runs.tickets import OPEN, is_open, issue, read_ticket, stamp
 if TYPE_CHECKING:
     from robowb.analysis.comparison import Comparison
 
-# %% ../../nbs/batch/sweeping.ipynb #92c0f373
+# %% ../../nbs/batch/sweeping.ipynb #f6630373
 def _earlier_runs(folder: Path, grid: Grid) -> dict[str, dict[str, Any]]:
     """The runs of the sweep that a folder has. A folder of other things is refused."""
     check_writable(folder / SWEEP_FILE)
@@ -88,13 +89,15 @@ class _Plan:
         rows = [["run", *axes, "state"]]
         for job in self.jobs:
             state = standing(job.place, queue)["state"] if job.place.exists() else "new"
-            state = f"{state}, to do" if job.label in missing and state != "new" else state
+            if job.label in missing and state != "new":
+                edited = state == "finished" and not self.restart
+                state += ", to do" + ": the notebook or its parameters may have changed" * edited
             rows.append([job.label, *(job.parameters.get(name, "") for name in axes), state])
         print_columns(rows)
 
-    def check(self, on_slurm: bool) -> None:
+    def check(self, on_slurm: bool, dry_run: bool) -> None:
         """Refuse what cannot be done, before anything is."""
-        if self.busy and (self.restart or not on_slurm):
+        if self.busy and not dry_run and (self.restart or not on_slurm):
             raise BadInput(
                 f"Slurm has {several(len(self.busy), 'run')} of this sweep. Follow them with "
                 f"--slurm alone, or end them: robowb stop {shlex.quote(shown(self.folder))}"
@@ -157,15 +160,32 @@ def _carry_out(plan: _Plan, most: int | None, cluster: Cluster | None, detach: b
     return board
 
 
+def _failures(states: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """The runs that have failed, and why, if any has."""
+    names = collections.defaultdict[str, list[str]](list)
+    for name, own in states.items():
+        names[own["reason"]] += [name] * (own["state"] == "failed")
+    lines = [f"{' '.join(some(alike, 3))}: {why}" for why, alike in names.items() if alike]
+    count = several(sum(map(len, names.values())), "run")
+    advice = "Mend the cause, and run the sweep again. A traceback is in its run's notebook.ipynb."
+    return "\n  ".join([f"{count} failed. {advice}", *some(lines, 8)]) if lines else None
+
+
 def _conclude(folder: Path, board: Board) -> "Comparison":
     from robowb.analysis.comparison import compare
 
-    if any(own["state"] == "stopped" for own in board.states.values()):
-        raise Stopped(f"The sweep is stopped, with {board.tally}. Run it again to continue.")
+    states = {own["state"] for own in board.states.values()}
+    if "stopped" in states:
+        raise Stopped(f"The sweep was stopped. Its runs: {board.tally}. Run it again to continue.")
+    # There is nothing to compare, and an earlier report is worth more than an empty one.
+    if states == {"failed"}:
+        raise RunFailed(_failures(board.states))
     note("Writing the report.")
     (comparison := compare(folder)).export(folder / "exports")
     report = write_report([folder], folder / "report.html")
     note(f"Report: {shown(report)}\nTables and figures: {shown(folder / 'exports')}")
+    if failed := _failures(board.states):
+        note(f"Warning: {failed}")
     return comparison
 
 
@@ -198,7 +218,8 @@ def sweep(
     detach       leave them to Slurm at once, and return nothing
 
     The same call again does only what is missing. A run that fails stays in the comparison.
-    Raises `BadInput` before anything is started, and `Stopped` after a stop.
+    Raises `BadInput` before anything is started, `Stopped` after a stop, and `RunFailed` if every
+    run has failed.
     """
     at_least(1, jobs=(jobs := convert("jobs", jobs, int | None)))
     changes, spec = dict(parameters or {}), read_spec(Path(file).expanduser()) if file else {}
@@ -214,11 +235,10 @@ def sweep(
         wait_until_free(folder)
     plan = _Plan(made, folder, restart)
     note(plan.describe())
+    plan.check(bool(cluster), dry_run)
     if dry_run:
-        check_jobs(plan.missing, elsewhere=bool(cluster))
         plan.list_runs()
         return None
-    plan.check(on_slurm=bool(cluster))
     board = _carry_out(plan, jobs, cluster, detach)
     if detach:
         note("`robowb status` shows the runs. The same sweep without detach waits for its report.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['host']
 
-# %% ../../nbs/engine/hosting.ipynb #451660e3
+# %% ../../nbs/engine/hosting.ipynb #1b5e0edc
 import contextlib
 import os
 import pickle
@@ -27,8 +27,9 @@ from .launch import launch
 from .meeting import MEETINGS, Meeting
 from .shipping import Parcel
 from .task import Task
+from ..runs.folder import write_status
 
-# %% ../../nbs/engine/hosting.ipynb #cbb0f393
+# %% ../../nbs/engine/hosting.ipynb #30735df2
 def _address() -> dict[str, str | int]:
     port = convert("MASTER_PORT", os.environ.get("MASTER_PORT"), int | None)
     with socket.socket() as probe:
@@ -61,6 +62,9 @@ def _gather(meeting: Meeting, task: Task, stop: StopRequest) -> None:
     command, began = f"robowb join {shlex.quote(shown(task.path))}", time.monotonic()
     if "SUBMITIT_EXECUTOR" not in os.environ:
         note(f"Waiting for {several(meeting.nodes - 1, 'more node')}. On each, run: {command}")
+    write_status(
+        task.path, "running", task.start or 0, task.options.steps, phase="waiting for nodes"
+    )
     while (count := 1 + len(meeting.present())) < meeting.nodes:
         if stop.reason:
             raise Abandoned(stop.reason)
@@ -71,6 +75,7 @@ def _gather(meeting: Meeting, task: Task, stop: StopRequest) -> None:
                 "set nodes to 1."
             )
         time.sleep(0.2)
+    write_status(task.path, "running", task.start or 0, task.options.steps, phase="starting")
     write_json(meeting.folder / "address.json", _address())
 
 

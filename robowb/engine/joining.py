@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['serve', 'join']
 
-# %% ../../nbs/engine/joining.ipynb #cd6e445f
+# %% ../../nbs/engine/joining.ipynb #3205a62b
 import contextlib
 import os
 import pickle
@@ -21,8 +21,9 @@ from ..base.stopping import Abandoned, StopRequest, stop_on_signals
 from .launch import launch
 from .meeting import MEETINGS, Meeting
 from ..runs.folder import STAGES, RunFolder, is_run
+from ..runs.sweeps import read_sweep
 
-# %% ../../nbs/engine/joining.ipynb #ac8d472f
+# %% ../../nbs/engine/joining.ipynb #d3faa746
 _SECONDS_AT_A_FINISHED_RUN = 120
 
 
@@ -75,7 +76,15 @@ def serve(place: Path, stop: StopRequest) -> Path | None:
 
 def join(place: Path) -> None:
     """Be a further node of the run at `place`, until that is finished."""
-    note(f"Waiting for the first node to launch {shown(place)}.")
+    if read_sweep(place):
+        raise BadInput(f"{shown(place)} is a sweep. Its runs get several nodes through --slurm.")
+    state = RunFolder(place).status["state"] if is_run(place) else None
+    now = {
+        None: "It is no run yet.",
+        "running": "It is running, so it may have all its nodes.",
+        "finished": f"It is finished, so this ends in {_SECONDS_AT_A_FINISHED_RUN} s.",
+    }
+    note(f"Waiting for a launch of {shown(place)} that needs a node. {now.get(state, '')}".strip())
     with stop_on_signals() as stop:
         began = time.monotonic()
         while not stop.reason:

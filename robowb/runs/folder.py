@@ -6,7 +6,7 @@
 __all__ = ['RUN_FORMAT', 'STAGES', 'REPLACED', 'locate', 'is_run', 'write_status', 'record_end', 'RunFolder', 'latest_stage',
            'to_continue', 'find_places', 'places_to_report', 'runs_to_report']
 
-# %% ../../nbs/runs/folder.ipynb #aad931b7
+# %% ../../nbs/runs/folder.ipynb #2dd04ec4
 import contextlib
 import os
 import time
@@ -22,7 +22,7 @@ from ..base.settings import settings
 from .checkpoints import last_saved_step, saved_steps
 from .lock import is_held
 from .metrics import KINDS, read_rows
-from .sweeps import read_sweep
+from .sweeps import SWEEP_FILE, read_sweep
 from .tickets import TICKET
 
 # %% ../../nbs/runs/folder.ipynb #ffac9ec8
@@ -79,7 +79,7 @@ def record_end(path: Path, state: str, reason: str) -> None:
             step = last_saved_step(path) if state == "stopped" else status["step"]
             write_status(path, state, step, status["steps"], reason=reason)
 
-# %% ../../nbs/runs/folder.ipynb #dcb7090c
+# %% ../../nbs/runs/folder.ipynb #c82bc743
 class RunFolder:
     """A run on disk."""
 
@@ -90,6 +90,8 @@ class RunFolder:
             advice = f"It holds runs, such as {inside[0]}." if inside else "Name a run's folder."
             if not inside and (self.path / TICKET).exists():
                 advice = "It has not begun to train, and `robowb status` says how it stands."
+            if (self.path / SWEEP_FILE).exists():
+                advice += " To continue the whole sweep, repeat its `robowb sweep`."
             if self.path.parent.name == "checkpoints":
                 advice = f"Name the run, {shown(self.path.parents[1])}, and the step with --step."
             raise BadInput(
