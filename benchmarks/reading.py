@@ -55,7 +55,7 @@ def write_log(file: Path) -> None:
     steps = [*range(ROWS // 2), *range(ROWS // 2 - 1000, ROWS - 1000)]
     with file.open("w") as log:
         for step in steps:
-            loss = math.nan if step % 99_991 == 7 else 100 / (100 + step) + math.sin(step) ** 2 / 50
+            loss = math.nan if step % 997 == 7 else 100 / (100 + step) + math.sin(step) ** 2 / 50
             row = {"step": step, "timestamp": 1.7e9 + step / 10, "loss": loss}
             if step % 1000 == 999:
                 row |= {"kind": "validation", "accuracy": step / ROWS}

@@ -89,7 +89,11 @@ def test_runs_are_paired_by_seed_on_their_episodes_and_names_stay_text():
 def test_every_checkpoint_is_evaluated_once(monkeypatch):
     run = robowb.fit(Line(), out="run", steps=4, save_every=2, lr=0.1, device="cpu")
     seen, evaluate = [], evaluations.evaluate_checkpoint
-    spy = lambda run, step, *more: (seen.append(step), evaluate(run, step, *more))[1]  # noqa: E731
+
+    def spy(run, step, *more):
+        seen.append(step)
+        return evaluate(run, step, *more)
+
     monkeypatch.setattr(evaluations, "evaluate_checkpoint", spy)
 
     frame = run.evaluate_all(device="cpu")

@@ -6,7 +6,7 @@
 __all__ = ['CURVE_KINDS', 'metrics_frame', 'with_results_apart', 'series', 'worth_plotting', 'finish_axis', 'thinned',
            'draw_runs', 'from_one', 'panel_for_each', 'plot_curves']
 
-# %% ../../nbs/analysis/curves.ipynb #4ef37d82
+# %% ../../nbs/analysis/curves.ipynb #383dee2e
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +15,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import FillBetweenPolyCollection
-from scipy import special
 
-from .intervals import FEWEST_SEEDS
+from .intervals import FEWEST_SEEDS, t_factor
 from .logs import read_metrics
 from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
 from ..base.errors import check_names
@@ -25,7 +24,7 @@ from ..outcomes.names import CONTROLS, names_a_rate, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
 
-# %% ../../nbs/analysis/curves.ipynb #83a3e0ff
+# %% ../../nbs/analysis/curves.ipynb #fff9bf39
 CURVE_KINDS = ("train", "validation", "eval", "result")
 
 
@@ -144,7 +143,7 @@ def draw_runs(axis: Axes, runs: Sequence[pd.Series], **style: Any) -> Any:
     mean = thinned(shared.mean(axis=1, skipna=False))
     (line,) = axis.plot(mean, **style)
     if len(runs) >= FEWEST_SEEDS:
-        half = special.stdtrit(len(runs) - 1, 0.975) * shared.loc[mean.index].sem(axis=1)
+        half = t_factor(len(runs) - 1) * shared.loc[mean.index].sem(axis=1)
         band = FillBetweenPolyCollection(
             "x", mean.index, mean - half, mean + half, color=line.get_color(), alpha=0.15, lw=0
         )

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['read_metrics']
 
-# %% ../../nbs/analysis/logs.ipynb #56db6828
+# %% ../../nbs/analysis/logs.ipynb #4a06b753
 import codecs
 import contextlib
 import io
+import itertools
 import json
+import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,10 +30,14 @@ from ..base.processes import threaded_map
 from ..base.progress import note, shown
 from ..base.values import several, some
 
-# %% ../../nbs/analysis/logs.ipynb #67a4d5ca
+# %% ../../nbs/analysis/logs.ipynb #8706bca4
 _PIECE_BYTES = 2**21
 # Arrow's parser recurses, and a line that nests thousands deep would overflow its stack.
 _DEEPEST = 200
+
+
+_LARGEST = repr(sys.float_info.max).encode()
+_STAND_INS = {b"NaN": b"null", b"Infinity": _LARGEST, b"-Infinity": b"-" + _LARGEST}
 
 
 def _utf8(content: bytes) -> bytes:
@@ -59,7 +66,8 @@ def _flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _row(line: bytes) -> dict[str, Any] | None:
     """A line's row. After a crash, the next launch may have begun on the end of a torn one."""
     text = line.decode(errors="replace").strip("\ufeff\0 \t\r")
-    for start in [0, *(found.start() for found in re.finditer(r'(?<=.)\{"', text[:10_000]))]:
+    later = (found.start() for found in re.finditer(r'(?<=.)\{"', text[:10_000]))
+    for start in itertools.chain([0], later):
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(row := json.loads(text[start:]), dict):
                 return _flat(row)
@@ -71,6 +79,11 @@ def _with_arrow(piece: bytes) -> pd.DataFrame:
         line.count(b"[") + line.count(b"{") > _DEEPEST for line in piece.split(b"\n")
     ):
         raise ValueError
+    # Some versions of Arrow refuse what Python writes for a number that is not finite.
+    # A quote that follows a letter ends a name, so no text is changed.
+    for word, number in _STAND_INS.items():
+        if word in piece:
+            piece = re.sub(rb'%b(?:(?<=\w": %b)|(?<=\w":%b))' % (word, word, word), number, piece)
     options = pa.json.ReadOptions(use_threads=False, block_size=len(piece) + 1)
     rows = pa.json.read_json(io.BytesIO(piece), options)
     rows.validate(full=True)
@@ -84,9 +97,14 @@ def _with_arrow(piece: bytes) -> pd.DataFrame:
     frame = rows.to_pandas(use_threads=False)
     for field in rows.schema:
         if pa.types.is_list(field.type):
-            frame[field.name] = pd.Series(rows[field.name].to_pylist(), dtype=object)
+            frame[field.name] = pd.Series(rows[field.name].to_pylist(), dtype=object).fillna(
+                math.nan
+            )
         elif pa.types.is_null(field.type):
             frame[field.name] = float("nan")
+        elif pa.types.is_floating(field.type):
+            values = frame[field.name]
+            frame[field.name] = values.mask(values.abs() == sys.float_info.max, values * math.inf)
     return frame
 
 
@@ -126,7 +144,7 @@ def _as_numbers(values: pd.Series) -> pd.Series:
                 return numbers
     return values
 
-# %% ../../nbs/analysis/logs.ipynb #0ee4e751
+# %% ../../nbs/analysis/logs.ipynb #cfcc9fc3
 def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) -> pd.DataFrame:
     """A JSON Lines log, or a run's folder, as a DataFrame with a row for each line.
 
@@ -139,11 +157,15 @@ def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) ->
         content = _utf8(file.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read the log {shown(file)}: {error.strerror}.") from None
-    pieces = list(_pieces(content))
-    parsed = list(threaded_map(_parse, pieces) if pieces[1:] else map(_parse, pieces))
+    large = len(content) > _PIECE_BYTES
+    parsed = list(
+        threaded_map(_parse, _pieces(content)) if large else map(_parse, _pieces(content))
+    )
     frames = [frame for frame, _ in parsed if len(frame)]
     # The last line may still be being written, or have been cut off.
-    damaged = [str(n) for _, lines in parsed for n in lines if n <= content.count(b"\n")]
+    ended = content.count(b"\n") if any(lines for _, lines in parsed) else 0
+    damaged = [str(n) for _, lines in parsed for n in lines if n <= ended]
+    del content, parsed
     if not frames and damaged:
         raise BadInput(
             f'{shown(file)} is not JSON Lines. Each line must be one object, such as {{"step": 1, '

@@ -9,7 +9,7 @@ __all__ = ['LABELS', 'labels_of', 'without_repeats']
 import numpy as np
 import pandas as pd
 
-# %% ../../nbs/analysis/repeats.ipynb #9612f058
+# %% ../../nbs/analysis/repeats.ipynb #4139dd22
 #: Names that say what a row is about. Rows that differ in one of them never replace each other.
 LABELS = (
     *("kind", "split", "phase", "mode", "type", "event", "stage", "name", "tag"),
@@ -26,6 +26,13 @@ def labels_of(frame: pd.DataFrame) -> list[str]:
     ]
 
 
+def _stands(steps: pd.Series, stream: pd.Series) -> pd.Series:
+    """For each row, whether all later rows of its stream are at a higher step."""
+    back, groups = steps[::-1].astype(float), stream[::-1].to_numpy()
+    later = back.groupby(groups).cummin().groupby(groups).shift(fill_value=np.inf)
+    return (back < later)[::-1]
+
+
 def without_repeats(frame: pd.DataFrame) -> pd.DataFrame:
     """The rows that no later attempt has replaced. Events are all kept."""
     labels = frame[labels_of(frame)].apply(lambda v: v.map(str) if v.dtype == object else v)
@@ -34,10 +41,12 @@ def without_repeats(frame: pd.DataFrame) -> pd.DataFrame:
         stream = labels.groupby(list(labels), dropna=False, sort=False).ngroup()
     if not (frame["step"].groupby(stream).diff() <= 0).any():
         return frame
-    keep = frame["kind"] == "event" if "kind" in frame else pd.Series(False, frame.index)
-    backwards = frame[::-1]
+    # Only a stretch of a long log can take part: from the first row at risk, up to the highest.
+    at_risk = ~_stands(frame["step"], stream)
+    involved = at_risk.cummax() & (frame["step"] <= frame["step"][at_risk].max())
+    rows, keep = frame[involved], ~at_risk
+    stays = rows["kind"] == "event" if "kind" in rows else pd.Series(False, rows.index)
     for name in frame.columns.difference(labels.columns):
-        steps = backwards["step"].where(backwards[name].notna(), np.inf)
-        later = steps.groupby(stream).cummin().groupby(stream).shift(fill_value=np.inf)
-        keep |= (steps < later)[::-1]
+        stays |= _stands(rows["step"].where(rows[name].notna(), np.inf), stream[involved])
+    keep[involved] |= stays
     return frame[keep]
