@@ -36,7 +36,7 @@ from ..base.files import absolute, check_writable, write_atomic
 from ..base.progress import note
 from ..base.values import listed_names, some
 
-# %% ../../nbs/analysis/comparison.ipynb #b42737fa
+# %% ../../nbs/analysis/comparison.ipynb #241f0779
 _COLUMNS = ("run", "group", "state", "step", "note", "metric", "value", "kind")
 _PAIRED = ["run", "baseline", "rollouts", "difference", "difference_low", "difference_high", "p"]
 _COUNTS = ["episodes", "only_run", "only_baseline"]
@@ -171,7 +171,7 @@ class Comparison:
         check_names(wanted, {n for own in self._series for n in own}, "No run has the curve")
         groups = {
             self._label(label): [member.run for member in members if member.run]
-            for label, members in self._groups.items()
+            for label, members in sorted(self._groups.items())
         }
         return plot_groups(groups, list(dict.fromkeys(wanted)))
 
@@ -184,7 +184,8 @@ class Comparison:
         axes[1].sharex(axes[0])
         for axis, name in zip(axes, ("mean", "iqm"), strict=True):
             for place, (row, members) in enumerate(zip(rows, self._groups.values(), strict=True)):
-                colour = group_style(place)["color"]
+                # By the sorted labels, as in the methods' own reports.
+                colour = group_style(sorted(self._groups).index(row["group"]))["color"]
                 values = [v for own in scores(members, chosen.name).values() for v in own]
                 axis.plot(values, [place + 0.25] * len(values), "|", color=colour, markersize=5)
                 axis.plot(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_metrics']
 
-# %% ../../nbs/analysis/logs.ipynb #4a06b753
+# %% ../../nbs/analysis/logs.ipynb #d2a83e1f
 import codecs
 import contextlib
 import io
@@ -16,7 +16,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
