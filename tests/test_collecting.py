@@ -91,7 +91,8 @@ def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
 
     with pytest.raises(robowb.BadInput, match="unfinished collection"):
         robowb.open_dataset("broken")
-    kept = files_of(work)
+    # The killed command's claim to the lock goes, and nothing else.
+    kept = {path: content for path, content in files_of(work).items() if "@" not in path.name}
     refused = call(*words, "--out", "broken", "--noise", 0.1, code=2).stderr
     assert "noise 0.0 and not 0.1" in refused and files_of(work) == kept
     assert "Continuing after" in call(*words, "--out", "broken").stderr and not work.exists()

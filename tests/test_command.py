@@ -24,7 +24,7 @@ def test_the_demo_prints_a_table_and_names_its_report(demo):
     assert "\r" not in done.stderr and "\x1b" not in done.stderr
 
     page = (folder / done.stdout.rpartition("Report: ")[2].strip()).read_text()
-    assert page.count('src="data:image/png') == 4 and 'src="data:image/gif' in page
+    assert page.count('src="data:image/png') == 5 and 'src="data:image/gif' in page
     assert "reconstruction" in page and "Runs compared" in page
     assert not re.search(r"<script|<link|(src|href)=\"(?!data:|#)", page)
 

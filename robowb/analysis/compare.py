@@ -31,7 +31,7 @@ from ..runs.contract import normal_value
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
 
-# %% ../../nbs/analysis/compare.ipynb #093c6f9e
+# %% ../../nbs/analysis/compare.ipynb #2acf6feb
 LONGEST_LABEL = 120
 type Groups = Mapping[str, Sequence[RunFolder]]
 
@@ -76,12 +76,12 @@ def label_of(settings: Mapping[str, Any]) -> str:
 def differing(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """For each run, its value of each setting that is not the same in all.
 
-    The digest of the data or the code is left out where the other settings already decide it.
+    The digest of the data or the code is left out where other settings than the seeds decide it.
     """
     found = varied([_settings(run) for run in runs])
     for name in ("data", "code"):
         rest = [{k: v for k, v in own.items() if k != name} for own in found]
-        if len(set(map(to_json, rest))) == len(set(map(to_json, found))):
+        if len(set(map(label_of, rest))) == len(set(map(label_of, found))):
             found = rest
     return found
 

@@ -79,7 +79,7 @@ def record_end(path: Path, state: str, reason: str) -> None:
             step = last_saved_step(path) if state == "stopped" else status["step"]
             write_status(path, state, step, status["steps"], reason=reason)
 
-# %% ../../nbs/runs/folder.ipynb #c82bc743
+# %% ../../nbs/runs/folder.ipynb #3f78b641
 class RunFolder:
     """A run on disk."""
 
@@ -164,11 +164,13 @@ def find_places(paths: Iterable[str | os.PathLike[str]] = ()) -> list[Path]:
 def places_to_report(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
     """What `find_places` finds, and of a sweep its latest grid. A replaced run must be named."""
     found: list[Path] = []
-    for path in map(locate, paths or [settings().runs_dir]):
-        if sweep := read_sweep(path):
+    for given in paths or [settings().runs_dir]:
+        if sweep := read_sweep(path := locate(given)):
             found += [path / name for name in sweep["current"]]
         else:
-            found += [run for run in find_places([path]) if run == path or REPLACED not in run.name]
+            found += [
+                run for run in find_places([given]) if run == path or REPLACED not in run.name
+            ]
     if not found:
         raise BadInput("There is no such run to report on. Train one, or set `runs`.")
     return list(dict.fromkeys(found))
