@@ -18,10 +18,15 @@ from typing import Any, NoReturn
 
 from .base.errors import BadInput, Explained, RunFailed, Stopped, suggestion
 
-# %% ../nbs/cli.ipynb #b403ecfd
+# %% ../nbs/cli.ipynb #6c93c826
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+
+def _unmarked(word: str) -> str:
+    """`parse` marks a value that argparse would take for an option."""
+    return word.removeprefix("\0")
 
 
 def _add_values(command: argparse.ArgumentParser, meaning: str) -> None:
@@ -32,7 +37,7 @@ def _add_values(command: argparse.ArgumentParser, meaning: str) -> None:
         action="append",
         default=[],
         metavar=("NAME", "VALUE"),
-        type=lambda word: word.removeprefix("\0"),
+        type=_unmarked,
         help=f"{meaning}; may be repeated",
     )
 
@@ -43,6 +48,7 @@ def _add_cluster(command: argparse.ArgumentParser) -> None:
     group.add_argument("--slurm", action="store_true", help="submit to Slurm, and follow it")
     group.add_argument(
         "--sbatch",
+        type=_unmarked,
         action="append",
         metavar="NAME=VALUE",
         help="submit with this option of sbatch, such as time=8:00:00; may be repeated",
@@ -289,7 +295,10 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="by default report.html in the one folder named, or else here",
     )
     command.add_argument(
-        "--metric", metavar="NAME", help="what to compare by; -NAME if lower is better"
+        "--metric",
+        type=_unmarked,
+        metavar="NAME",
+        help="what to compare by; -NAME if lower is better",
     )
     command.add_argument("--baseline", metavar="GROUP", help="what to compare with, such as bp")
     command.add_argument(
@@ -330,11 +339,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             value = words[index + 2] if index + 2 < len(words) else ""
             if value[:1] == "-" and value[1:2] in set("0123456789."):
                 marked[index + 2] = f"\0{value}"
-        if word in ("--metric", "--sbatch") and re.match(
-            r"-\w\w|--.*=", " ".join(words[index + 1 : index + 2])
-        ):
-            marked[index : index + 2] = [f"{word}={words[index + 1]}", "\0"]
-    marked = [word for word in marked if word != "\0"]
+        following = "".join(words[index + 1 : index + 2])
+        if word in ("--metric", "--sbatch") and re.match(r"-\w\w|--.*=", following):
+            marked[index + 1] = f"\0{following}"
     arguments, unknown = parser.parse_known_args(marked)
     if unknown:
         flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None

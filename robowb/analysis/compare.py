@@ -6,13 +6,15 @@
 __all__ = ['LONGEST_LABEL', 'varied', 'label_of', 'differing', 'group_runs', 'seeds_of', 'state_of', 'distinct', 'replicates',
            'worst_seed', 'count_states', 'group_style', 'plot_groups', 'rate_among', 'rate']
 
-# %% ../../nbs/analysis/compare.ipynb #8327ac43
+# %% ../../nbs/analysis/compare.ipynb #cd80d932
 import collections
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.lines import Line2D
 
 from robowb.analysis.curves import (
@@ -31,9 +33,10 @@ from ..runs.contract import normal_value
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
 
-# %% ../../nbs/analysis/compare.ipynb #2acf6feb
+# %% ../../nbs/analysis/compare.ipynb #99d28581
 LONGEST_LABEL = 120
 type Groups = Mapping[str, Sequence[RunFolder]]
+type Curves = Mapping[Path, Mapping[str, Mapping[str, pd.Series]]]
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
@@ -134,19 +137,25 @@ def count_states(runs: Sequence[RunFolder]) -> str:
         f"{n} {state}" for state, n in collections.Counter(map(state_of, runs)).items()
     )
 
-# %% ../../nbs/analysis/compare.ipynb #0d137238
+# %% ../../nbs/analysis/compare.ipynb #21daf467
 def group_style(number: int) -> dict[str, Any]:
     """A group's colour, and its dashes once the colours have run out."""
     dashes = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))][number // len(COLOURS) % 4]
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": dashes}
 
 
-def plot_groups(groups: Groups, names: Sequence[str] | None = None, columns: int = 3) -> Plot:
+def plot_groups(
+    groups: Groups,
+    names: Sequence[str] | None = None,
+    columns: int = 3,
+    found: Curves | None = None,
+) -> Plot:
     """A panel for each curve: a faint line for each run, and its group's mean and band.
 
     Beside finished runs, one that has not finished is a dotted line that ends in a cross.
+    `found` has the runs' curves, if they have been read already.
     """
-    found = {run.path: series(run) for runs in groups.values() for run in runs}
+    found = found or {run.path: series(run) for runs in groups.values() for run in runs}
     every = found.values()
     names = names or list(dict.fromkeys(name for own in every for name in worth_plotting(own)))
     curves = [

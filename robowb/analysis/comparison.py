@@ -36,7 +36,7 @@ from ..base.files import absolute, check_writable, write_atomic
 from ..base.progress import note
 from ..base.values import listed_names, some
 
-# %% ../../nbs/analysis/comparison.ipynb #241f0779
+# %% ../../nbs/analysis/comparison.ipynb #a3287995
 _COLUMNS = ("run", "group", "state", "step", "note", "metric", "value", "kind")
 _PAIRED = ["run", "baseline", "rollouts", "difference", "difference_low", "difference_high", "p"]
 _COUNTS = ["episodes", "only_run", "only_baseline"]
@@ -173,7 +173,10 @@ class Comparison:
             self._label(label): [member.run for member in members if member.run]
             for label, members in sorted(self._groups.items())
         }
-        return plot_groups(groups, list(dict.fromkeys(wanted)))
+        found = {
+            m.run.path: own for m, own in zip(self._members, self._series, strict=True) if m.run
+        }
+        return plot_groups(groups, list(dict.fromkeys(wanted)), found=found)
 
     def plot_summary(self, metric: str | None = None) -> Plot:
         """Each group's mean and interquartile mean with their intervals, over its seeds' values."""

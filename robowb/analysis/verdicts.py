@@ -44,7 +44,7 @@ def choose_metric(given: str | None, known: Collection[str]) -> Metric:
     lower = name[0] == "-" if name != bare else costs
     return Metric(bare, lower, f"{bare}_low" in rate_parts(known))
 
-# %% ../../nbs/analysis/verdicts.ipynb #fb06566e
+# %% ../../nbs/analysis/verdicts.ipynb #89155df4
 def states_text(members: Sequence[Member]) -> str:
     """Such as `4 finished, 1 failed`."""
     counts = collections.Counter(member.state for member in members)
@@ -75,12 +75,13 @@ def _bounds(name: str, found: Interval, unit: bool = False) -> dict[str, float]:
 
 def summary_row(members: Sequence[Member], metric: Metric) -> dict[str, Any]:
     """A group's mean and interquartile mean, with their intervals."""
-    strata = list(scores(members, metric.name).values())
+    by_task = scores(members, metric.name)
+    strata = list(by_task.values())
     seeds = min(map(len, strata))
     mean, iqm = (estimate(strata, "mean"), estimate(strata, "iqm")) if seeds else [_NOTHING] * 2
     values = [value for own in strata for value in own]
     unit = metric.is_rate or (names_a_rate(metric.name) and all(0 <= v <= 1 for v in values))
-    bare = [task.strip("[]") for task, own in scores(members, metric.name).items() if not own]
+    bare = [task.strip("[]") for task, own in by_task.items() if not own]
     notes = [f"no value for {', '.join(bare)}" * (len(strata) > 1 and bool(bare))]
     notes += [_left_out(members, metric.name), _TOO_FEW * (seeds < FEWEST_SEEDS)]
     notes += ["every seed gave the same value" * (mean.low == mean.high)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Board']
 
-# %% ../../nbs/batch/board.ipynb #8384f9d2
+# %% ../../nbs/batch/board.ipynb #61b0fc6e
 import collections
 import shutil
 import sys
@@ -17,11 +17,11 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from ..base.progress import heard_or_not, in_notebook, note, printable
+from ..base.progress import aligned, heard_or_not, in_notebook, note, printable
 from ..base.scheduler import Queue
 from ..runs.standing import standing
 
-# %% ../../nbs/batch/board.ipynb #3a15a74c
+# %% ../../nbs/batch/board.ipynb #143e16d1
 _ORDER = ("running", "failed", "stopped", "queued", "finished")
 _ROWS_IN_A_CELL = 25
 
@@ -81,14 +81,12 @@ class Board:
 
     @heard_or_not()
     def _draw(self, rows: list[tuple[str, str, str, str]]) -> None:
-        cells = [list(map(printable, row)) for row in [("run", "state", "step", ""), *rows]]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        texts = ["  ".join(map(str.ljust, row, widths)) for row in cells]
+        texts = aligned([("run", "state", "step", ""), *rows])
         # Each line is a bar without the bar, so that a note is printed above the table.
         for index, text in enumerate([*texts, self.tally]):
             if index == len(self._lines):
                 self._lines.append(tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True))
-            self._lines[index].set_description_str(text.rstrip())
+            self._lines[index].set_description_str(text)
 
     def _draw_in_cell(self, rows: list[tuple[str, str, str, str]]) -> None:
         from IPython.display import display

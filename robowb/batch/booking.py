@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['CIRCUMSTANCES', 'experiment', 'Booking']
 
-# %% ../../nbs/batch/booking.ipynb #d7516524
-import json
+# %% ../../nbs/batch/booking.ipynb #3e620ec9
 import os
 import re
 from dataclasses import dataclass
@@ -18,13 +17,13 @@ from ..base.files import digest
 from ..base.scheduler import Queue
 from ..base.values import last_line, some
 from .running import Job
-from ..runs.folder import is_run, latest_stage
+from ..runs.folder import has_trained
 from ..runs.lock import wait_until_free
 from ..runs.placing import move_aside
 from ..runs.standing import standing
 from ..runs.tickets import read_ticket, stamp, withdrawn
 
-# %% ../../nbs/batch/booking.ipynb #9f512346
+# %% ../../nbs/batch/booking.ipynb #6da30a9a
 #: Parameters that say how a run is carried out, and not which experiment it is.
 CIRCUMSTANCES = {
     *("nproc", "nodes", "threads", "workers", "device", "devices", "launcher", "out", "restart"),
@@ -35,8 +34,8 @@ CIRCUMSTANCES = {
 
 def experiment(job: Job) -> dict[str, Any]:
     """Of a job's parameters, those that decide its result and are not at their default."""
-    declared = job.notebook.parameters
-    changed = {k: v for k, v in job.parameters.items() if v != declared[k].default}
+    defaults = job.notebook.defaults
+    changed = {k: v for k, v in job.parameters.items() if v != defaults[k]}
     return {name: value for name, value in changed.items() if name not in CIRCUMSTANCES}
 
 
@@ -63,9 +62,7 @@ class Booking(Job):
     @property
     def asked(self) -> str:
         """What stands for the notebook's code and the experiment's parameters."""
-        cells = json.loads(self.notebook.text)["cells"]
-        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-        return digest(code, experiment(self))
+        return digest(self.notebook.sources("code"), experiment(self))
 
     def is_done(self, queue: Queue) -> bool:
         """Whether this very job has been run to its end."""
@@ -75,7 +72,7 @@ class Booking(Job):
 
     def clear(self) -> None:
         """Move an earlier run aside. This is done once, because a job may be requeued."""
-        if is_run(self.place) or latest_stage(self.place):
+        if has_trained(self.place):
             wait_until_free(self.place)
             move_aside(self.place)
 

@@ -5,37 +5,32 @@
 # %% auto #0
 __all__ = ['check_jobs']
 
-# %% ../../nbs/batch/checking.ipynb #1adcb19a
+# %% ../../nbs/batch/checking.ipynb #f2cd9edc
 import ast
-import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.errors import BadInput
 from ..base.extras import explain_missing_extras
 from ..base.processes import process_pool
-from ..base.settings import find_data
+from ..base.settings import find_data, is_hub_id
 from .notebooks import Notebook, shipped
 from .running import Job
-from ..engine.options import OPTION_TYPES, make_options, options_among, read_options
+from ..engine.options import make_options, options_among, read_options
 
-# %% ../../nbs/batch/checking.ipynb #2bd0f333
+# %% ../../nbs/batch/checking.ipynb #9901929c
 def _check_options(notebook: Notebook, values: Mapping[str, Any]) -> None:
     """A notebook's own `device` or `schedule` need not be `fit`'s, unless it hands them all on."""
     if "configure(" not in notebook.text:
         return
-    defaults = {name: parameter.default for name, parameter in notebook.parameters.items()}
-    given = read_options(options_among(defaults | dict(values)))
+    given = read_options(options_among(notebook.defaults | dict(values)))
     # What is left open may come from the method, so it must not be the cause of a refusal.
-    open_ended = {name: 2**62 for name in ("steps", "batch_size") if name in OPTION_TYPES}
-    make_options(open_ended | given)
+    make_options({"steps": 2**62, "batch_size": 2**62} | given)
 
 
 def _first_fault(notebook: Notebook, each: Sequence[Mapping[str, Any]]) -> tuple[int, str] | None:
-    cells = [cell for cell in json.loads(notebook.text)["cells"] if cell["cell_type"] == "code"]
-    last = next(n for n, cell in enumerate(cells) if cell["metadata"].get("tags"))
-    *before, after = ("".join(cell["source"]) for cell in cells[: last + 2])
+    code = notebook.sources("code")
+    *before, after = code[: code.index(notebook.sources("parameters")[0]) + 2]
     check = compile(ast.unparse(ast.parse(after).body[0]), notebook.name, "exec")
     namespace: dict[str, Any] = {}
     exec("\n".join(before), namespace)
@@ -44,7 +39,7 @@ def _first_fault(notebook: Notebook, each: Sequence[Mapping[str, Any]]) -> tuple
             with explain_missing_extras():
                 exec(check, namespace | dict(values))
             data = values.get("data")
-            if isinstance(data, str) and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", data):
+            if isinstance(data, str) and not is_hub_id(data):
                 find_data(data)
         except BadInput as error:
             return index, str(error)

@@ -21,7 +21,7 @@ from ..base.values import convert
 from ..base.yaml_files import read_yaml
 from .notebooks import Notebook, open_notebook, shipped
 
-# %% ../../nbs/batch/grids.ipynb #03650da4
+# %% ../../nbs/batch/grids.ipynb #e1c28262
 MOST_RUNS = 1000
 _KEYS = ("notebook", "parameters", "grid", "include", "metric")
 _SET_FOR_EACH = {
@@ -137,9 +137,8 @@ def make_grid(spec: Mapping[str, Any], changes: Mapping[str, Any]) -> Grid:
         except BadInput as error:
             raise BadInput(f"{error} To try several values, list them under grid.") from None
     points, fixed = _points(notebook, grids), plain(notebook.check(fixed | dict(changes)))
-    defaults = {key: parameter.default for key, parameter in notebook.parameters.items()}
     distinct: dict[str, dict[str, Any]] = {}
     for point in points:
-        distinct.setdefault(to_json(defaults | fixed | point), point)
+        distinct.setdefault(to_json(notebook.defaults | fixed | point), point)
     metric = convert("metric", spec.get("metric"), str | None)
     return Grid(notebook, fixed, list(distinct.values()), metric)

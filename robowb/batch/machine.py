@@ -16,7 +16,7 @@ from ..base.errors import BadInput
 from ..base.processes import SHARE_VARIABLE, cores
 from .running import Job
 
-# %% ../../nbs/batch/machine.ipynb #be06abda
+# %% ../../nbs/batch/machine.ipynb #bd928393
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _IDLE_MIB = 1024
 
@@ -78,8 +78,9 @@ class Packing:
 
     def admit(self, job: Job, running: Sequence[Job]) -> bool:
         """Whether a job may start beside those that run. If so, it is told what it may use."""
-        full = self._by_cores and not fits_cores(job, running, cores())
-        if full or len(running) >= self.at_once or (gpus := self._given(job, running)) is None:
+        if len(running) >= self.at_once or (gpus := self._given(job, running)) is None:
+            return False
+        if self._by_cores and not fits_cores(job, running, cores()):
             return False
         share = str(max(job.cores, cores() // self.at_once))
         job.environment = {SHARE_VARIABLE: share} | ({_VISIBLE: ",".join(gpus)} if gpus else {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['readable_name', 'name_runs']
 
-# %% ../../nbs/batch/naming.ipynb #9a6aa97e
+# %% ../../nbs/batch/naming.ipynb #85404922
 import contextlib
 import re
 from collections.abc import Collection, Mapping
@@ -17,9 +17,9 @@ from ..base.files import digest, to_json
 from ..base.values import listed_names
 from .booking import CIRCUMSTANCES
 from .grids import Grid
-from ..runs.folder import RunFolder, is_run, latest_stage
+from ..runs.folder import RunFolder, has_trained, is_run
 
-# %% ../../nbs/batch/naming.ipynb #00958916
+# %% ../../nbs/batch/naming.ipynb #732a3371
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
 type _Runs = dict[str, dict[str, Any]]
 
@@ -49,7 +49,7 @@ class _Known:
     """The runs that a sweep's folder has, as far as no combination has claimed them."""
 
     def __init__(self, grid: Grid, folder: Path, runs: _Runs) -> None:
-        self._defaults = {name: p.default for name, p in grid.notebook.parameters.items()}
+        self._defaults = grid.notebook.defaults
         self._free = set(listed_names(grid.fixed.get("allow_change")))
         self._free -= {name for point in grid.points for name in point}
         self._folder, self.left = folder, dict(runs)
@@ -81,8 +81,8 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     """Each combination's parameters under its name. `runs` are the folder's, some `busy`."""
     lasting = {k: v for k, v in grid.fixed.items() if k not in CIRCUMSTANCES}
     # A name that only some combinations set is recorded for all, so that tables can show it.
-    declared = grid.notebook.parameters
-    usual = {key: grid.fixed.get(key, declared[key].default) for p in grid.points for key in p}
+    defaults = grid.notebook.defaults
+    usual = {key: grid.fixed.get(key, defaults[key]) for p in grid.points for key in p}
     lasting = {key: value for key, value in usual.items() if value is not None} | lasting
     wanted, known = [lasting | point for point in grid.points], _Known(grid, folder, runs)
     names = [known.claim(values, exactly=True) for values in wanted]
@@ -90,14 +90,11 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     # Some file systems do not tell letter cases apart.
     taken = {name.lower() for name in [*filter(None, names), *busy]}
 
-    def is_trained(name: str) -> bool:
-        return bool(is_run(folder / name) or latest_stage(folder / name))
-
     def is_free(name: str) -> bool:
-        return name.lower() not in taken and not is_trained(name)
+        return name.lower() not in taken and not has_trained(folder / name)
 
     # A new name shows how its fixed parameters differ from those that the sweep began with.
-    first = min((name for name in runs if is_trained(name)), key=len, default=None)
+    first = min((name for name in runs if has_trained(folder / name)), key=len, default=None)
     found = {}
     for name, point, values in zip(names, grid.points, wanted, strict=True):
         if not name:
@@ -105,9 +102,9 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
             best = readable_name(
                 point
                 | {
-                    key: values.get(key, declared[key].default)
+                    key: values.get(key, defaults[key])
                     for key in changed
-                    if key in declared.keys() - usual
+                    if key in defaults.keys() - usual
                 }
             )
             choices = [best, *(f"{best}-{digest(values, n)[:6]}" for n in range(99))]

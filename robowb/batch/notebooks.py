@@ -18,7 +18,7 @@ from typing import Any
 from ..base.errors import BadInput, suggestion
 from .parameters import Parameter, check_values, read_cell
 
-# %% ../../nbs/batch/notebooks.ipynb #cf90d50c
+# %% ../../nbs/batch/notebooks.ipynb #d806ae6b
 def shipped(kind: str) -> dict[str, Path]:
     """The shipped notebooks of a kind, `train`, `reports` or `templates`, by name."""
     spec = importlib.util.find_spec("robowb")
@@ -35,7 +35,8 @@ class Notebook:
     path: Path
     text: str
 
-    def _sources(self, wanted: str) -> list[str]:
+    def sources(self, wanted: str) -> list[str]:
+        """The text of each cell that has this type or tag."""
         return [
             "".join(cell["source"])
             for cell in json.loads(self.text)["cells"]
@@ -45,19 +46,24 @@ class Notebook:
     @property
     def title(self) -> str:
         """Its first heading."""
-        return next((s.split("\n")[0].lstrip("# ") for s in self._sources("markdown")), "")
+        return next((s.split("\n")[0].lstrip("# ") for s in self.sources("markdown")), "")
 
     @functools.cached_property
     def parameters(self) -> dict[str, Parameter]:
         """What its cell with the tag `parameters` declares."""
-        cells = self._sources("parameters")
+        cells = self.sources("parameters")
         if len(cells) > 1:
             raise BadInput(f"{self.name} has {len(cells)} cells tagged 'parameters'. Merge them.")
         return read_cell(cells[0]) if cells else {}
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Each parameter's default."""
+        return {name: parameter.default for name, parameter in self.parameters.items()}
+
     def check(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The given values, each of its parameter's type."""
-        if given and not self.parameters and not self._sources("parameters"):
+        if given and not self.parameters and not self.sources("parameters"):
             raise BadInput(
                 f"{self.name} has no cell tagged 'parameters', so it takes no parameters. "
                 "In JupyterLab, add that tag in the property inspector, on the right."
@@ -79,7 +85,7 @@ def open_notebook(name: str | os.PathLike[str], kind: str = "train") -> Notebook
         notebook = Notebook(
             name if name in known else str(path), path.absolute(), path.read_text("utf-8-sig")
         )
-        notebook._sources("code")
+        notebook.sources("code")
     except (ValueError, LookupError, TypeError, OSError):
         other = " A sweep's file is for `robowb sweep`, and a file of parameters comes after -f."
         raise BadInput(

@@ -36,7 +36,7 @@ from ..runs.lock import wait_until_free
 from ..runs.placing import stored_run
 from ..runs.tickets import is_open, issue, read_ticket
 
-# %% ../../nbs/batch/slurm.ipynb #76308d96
+# %% ../../nbs/batch/slurm.ipynb #50dbaead
 LOGS = "slurm_logs"
 # Since Slurm 22.05, srun no longer takes this from sbatch.
 _ALL_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK'
@@ -99,8 +99,8 @@ def submit(jobs: Sequence[Booking], cluster: Cluster, folder: Path, most: int | 
     name = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
     arrays = collections.defaultdict(list)
     for job in jobs:
-        defaults = {key: parameter.default for key, parameter in job.notebook.parameters.items()}
-        request = {"job-name": name} | cluster.request(defaults | job.needs | dict(job.parameters))
+        values = job.notebook.defaults | job.needs | dict(job.parameters)
+        request = {"job-name": name} | cluster.request(values)
         arrays[tuple(request.items())].append(job)
     # A stop waits for the tickets, without which the jobs would not start.
     with stop_on_signals():

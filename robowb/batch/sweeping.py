@@ -39,7 +39,7 @@ from ..runs.tickets import OPEN, is_open, issue, read_ticket, stamp
 if TYPE_CHECKING:
     from robowb.analysis.comparison import Comparison
 
-# %% ../../nbs/batch/sweeping.ipynb #f6630373
+# %% ../../nbs/batch/sweeping.ipynb #ef06844b
 def _earlier_runs(folder: Path, grid: Grid) -> dict[str, dict[str, Any]]:
     """The runs of the sweep that a folder has. A folder of other things is refused."""
     check_writable(folder / SWEEP_FILE)
@@ -141,8 +141,6 @@ def _run_here(plan: _Plan, packing: Packing, board: Board) -> None:
     where = several(len(packing.gpus), "GPU") if packing.gpus else "the CPU"
     note(f"Training on {where}, up to {packing.at_once} at a time.")
     run_jobs(plan.missing, packing.admit, tick)
-    looked = 0.0
-    tick()
 
 
 def _carry_out(plan: _Plan, most: int | None, cluster: Cluster | None, detach: bool) -> Board:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NoDataset', 'find_dataset', 'survey', 'open_dataset']
 
-# %% ../../nbs/data/opening.ipynb #7de310b8
+# %% ../../nbs/data/opening.ipynb #366cd93d
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,12 +15,12 @@ import numpy as np
 
 from ..base.errors import BadInput
 from ..base.progress import note, shown
-from ..base.settings import data_places
+from ..base.settings import data_places, is_hub_id
 from ..base.values import convert
 from .choosing import id_list
 from .episodes import Episodes
 from .findings import BadData, Finding, failed_ids, ids_text, report
-from .hub import download, is_hub_id, lerobot_home
+from .hub import download, lerobot_home
 from .index import Ints
 from .sources import Source
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['quietly', 'with_all_weights', 'loading', 'from_transformers', 'weights_digest', 'as_imagenet', 'DINOv2']
 
-# %% ../../nbs/engine/pretrained.ipynb #01af9556
+# %% ../../nbs/engine/pretrained.ipynb #7a32ff7d
 import contextlib
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..base.errors import BadInput
 from ..base.extras import explain_missing_extras
 from ..base.files import digest
-from ..data.hub import is_hub_id
+from ..base.settings import is_hub_id
 from .batches import as_array
 
 # %% ../../nbs/engine/pretrained.ipynb #e10aac4a

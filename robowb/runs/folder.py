@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'STAGES', 'REPLACED', 'locate', 'is_run', 'write_status', 'record_end', 'RunFolder', 'latest_stage',
-           'to_continue', 'find_places', 'places_to_report', 'runs_to_report']
+           'has_trained', 'to_continue', 'find_places', 'places_to_report', 'runs_to_report']
 
 # %% ../../nbs/runs/folder.ipynb #2dd04ec4
 import contextlib
@@ -79,7 +79,7 @@ def record_end(path: Path, state: str, reason: str) -> None:
             step = last_saved_step(path) if state == "stopped" else status["step"]
             write_status(path, state, step, status["steps"], reason=reason)
 
-# %% ../../nbs/runs/folder.ipynb #3f78b641
+# %% ../../nbs/runs/folder.ipynb #d6b44c2f
 class RunFolder:
     """A run on disk."""
 
@@ -143,6 +143,11 @@ def latest_stage(path: Path) -> RunFolder | None:
     """Of the earlier runs that a notebook has trained within a folder, the last."""
     earlier = [RunFolder(run) for run in _runs_under(path / STAGES, 1)]
     return max(earlier, key=lambda run: run.status["timestamp"], default=None)
+
+
+def has_trained(path: Path) -> bool:
+    """Whether a folder holds a run, or so far only an earlier stage of one."""
+    return bool(is_run(path) or latest_stage(path))
 
 
 def to_continue(given: str | os.PathLike[str]) -> RunFolder:
