@@ -49,9 +49,9 @@ class Side:
     def step(self) -> tuple[float, float]:
         """The next step's seconds, its data included, and its loss."""
         began, step = time.perf_counter(), self.learner.step_at(self.done)
-        self.learner.update(step, next(self.batches), StopRequest())
+        loss = self.learner.update(step, next(self.batches), StopRequest())["loss"]
         self.done += 1
-        return time.perf_counter() - began, step.values["loss"]
+        return time.perf_counter() - began, loss
 
 
 def main() -> None:

@@ -199,6 +199,8 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     nodes          1; machines that share the `nproc` processes, through `robowb join`
     device         "auto", "cpu" or "cuda"; `devices` lists the GPUs to use
     threads        torch threads in each process; `workers` (0) loader processes for each
+    compile        False; True trains through torch.compile
+    profile        False; True saves a profiler's trace of five steps in the run's profile/
     launcher       "auto", "kernel" or "torchrun"
     log_every, eval_every, save_every   in steps; 0 evaluates or saves only at the end
     save_minutes   30; the longest time between checkpoints

@@ -24,6 +24,7 @@ from robowb.base.files import file_digest
 from robowb.runs.checkpoints import checkpoint_folder, damage, fragments
 from robowb.runs.folder import RunFolder
 from robowb.runs.lock import is_held
+from robowb.runs.timing import TIMING_KEYS
 
 VICTIMS = ("rank", "torchrun", "kernel", "command", "all")
 MOMENTS = ("starting", "training", "saving", "evaluating")
@@ -190,13 +191,13 @@ class Arena:
 
 def _outcome(path: Path) -> dict[str, Any]:
     """All that must not depend on the kills."""
-    run, timing = RunFolder(path), ("timestamp", "steps_per_second")
+    run = RunFolder(path)
     rows = [row for row in run.rows() if row["kind"] != "event"]
     last = checkpoint_folder(path, run.checkpoints[-1])
     return {
         "model.safetensors": file_digest(last / "model.safetensors"),
         "optimizer.safetensors": file_digest(last / "optimizer.safetensors"),
-        "metrics.jsonl": [{k: v for k, v in row.items() if k not in timing} for row in rows],
+        "metrics.jsonl": [{k: v for k, v in row.items() if k not in TIMING_KEYS} for row in rows],
         "result": (run.result or {})["metrics"],
     }
 

@@ -13,6 +13,7 @@ import psutil
 from nbformat import v4
 
 import robowb
+from robowb.runs.timing import TIMING_KEYS
 
 ROOT = Path(__file__).resolve().parent.parent
 ROBOWB, PAPERMILL = (str(Path(sys.executable).with_name(n)) for n in ("robowb", "papermill"))
@@ -65,7 +66,7 @@ def weights_of(run):
 def curves_of(run):
     """A run's rows without their timing, and without the events of its launches."""
     rows = [row for row in run.rows() if row["kind"] != "event"]
-    return [{k: row[k] for k in row.keys() - {"timestamp", "steps_per_second"}} for row in rows]
+    return [{k: row[k] for k in row.keys() - TIMING_KEYS} for row in rows]
 
 
 def step_of(run):

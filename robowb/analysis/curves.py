@@ -23,6 +23,7 @@ from ..base.errors import check_names
 from ..outcomes.names import CONTROLS, names_a_rate, rate_parts
 from ..runs.folder import RunFolder
 from ..runs.metrics import ROW_KEYS
+from ..runs.timing import PHASE_KEYS, TIMING_KEYS
 
 # %% ../../nbs/analysis/curves.ipynb #fff9bf39
 CURVE_KINDS = ("train", "validation", "eval", "result")
@@ -89,7 +90,7 @@ def series(source: RunFolder | pd.DataFrame) -> dict[str, dict[str, pd.Series]]:
                 found.setdefault(name, {})[kind] = values.sort_index().rename_axis(None)
 
     def rank(name: str) -> tuple[bool, bool, bool, bool]:
-        engine = name in ("grad_norm", "lr", "steps_per_second")
+        engine = name in ("grad_norm", "lr") or name in TIMING_KEYS
         is_rate = "success" in name or name.partition("_")[2] == "top1"
         return name != "loss", not is_rate, engine, set(found[name]) == {"train"}
 
@@ -97,7 +98,7 @@ def series(source: RunFolder | pd.DataFrame) -> dict[str, dict[str, pd.Series]]:
 
 
 def worth_plotting(found: Mapping[str, Mapping[str, pd.Series]]) -> list[str]:
-    """The names that have a curve. Counts do not, and intervals and controls join their rate's."""
+    """The names with a curve: not counts or phases. Intervals and controls join their rate's."""
     joined = rate_parts(found) | {f"{control}_{name}" for control in CONTROLS for name in found}
     curves = [
         name
@@ -107,7 +108,8 @@ def worth_plotting(found: Mapping[str, Mapping[str, pd.Series]]) -> list[str]:
     return [
         name
         for name in curves
-        if not name.endswith(("episodes", "examples")) and name not in joined
+        if not name.endswith(("episodes", "examples"))
+        and name not in {*joined, *PHASE_KEYS.values()}
     ]
 
 

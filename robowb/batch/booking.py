@@ -26,7 +26,19 @@ from ..runs.tickets import read_ticket, stamp, withdrawn
 # %% ../../nbs/batch/booking.ipynb #6da30a9a
 #: Parameters that say how a run is carried out, and not which experiment it is.
 CIRCUMSTANCES = {
-    *("nproc", "nodes", "threads", "workers", "device", "devices", "launcher", "out", "restart"),
+    *(
+        "nproc",
+        "nodes",
+        "threads",
+        "workers",
+        "compile",
+        "profile",
+        "device",
+        "devices",
+        "launcher",
+        "out",
+        "restart",
+    ),
     *("log_every", "save_every", "save_minutes", "max_minutes", "keep_last", "allow_change"),
     *("gpu_memory_fraction", "wandb_mode", "require_clean_git"),
 }

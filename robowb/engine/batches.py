@@ -44,7 +44,7 @@ def _pick(column: Any, indices: NDArray[np.int64]) -> Any:
     if isinstance(column, list):
         return [column[index] for index in indices]
     if isinstance(column, Tensor):
-        return column[torch.from_numpy(indices)]
+        return column.index_select(0, torch.from_numpy(indices).to(column.device))
     return torch.from_numpy(column[indices]) if column.dtype.kind in "biufc" else column[indices]
 
 
@@ -92,6 +92,8 @@ class Samples:
             hasattr(self.data, "take") and not hasattr(self.data, "__getitem__")
         ):
             return self.data.take(indices)
+        if read_all := getattr(self.data, "__getitems__", None):
+            return default_collate(read_all(indices.tolist()))
         return default_collate([self.data[int(index)] for index in indices])
 
 # %% ../../nbs/engine/batches.ipynb #eb69243c
@@ -109,6 +111,18 @@ class Batch:
             return self
         moved = pytree.tree_map_only(Tensor, lambda t: t.to(device, non_blocking=True), self.shards)
         return Batch(self.size, self.indices, moved)
+
+    def pin_memory(self) -> "Batch":
+        """The same shards in memory that a GPU can copy from by itself."""
+        pinned = pytree.tree_map_only(Tensor, _pinned, self.shards)
+        return Batch(self.size, self.indices, pinned)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu or tensor.is_sparse or tensor.is_pinned():
+        return tensor
+    # `Tensor.pin_memory` refuses a tensor that was made with `expand`.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def _obey_only(parent: int) -> None:
@@ -138,15 +152,16 @@ class Batches(Dataset[Batch]):
         indices = as_array(self.indices(number)).astype(np.int64)
         if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")
-        batch, parts = Batch(len(indices), {}, {}), np.array_split(indices, self.shards)
+        batch, (each, longer) = Batch(len(indices), {}, {}), divmod(len(indices), self.shards)
         for shard in self.own:
-            if len(parts[shard]):
-                seed_all(*self.key, "load", number, shard)
-                batch.indices[shard] = parts[shard]
-                batch.shards[shard] = self.samples.take(parts[shard])
+            part = indices[shard * each + min(shard, longer) :][: each + (shard < longer)]
+            if len(part):
+                if not self.samples.columns:
+                    seed_all(*self.key, "load", number, shard)
+                batch.indices[shard], batch.shards[shard] = part, self.samples.take(part)
         return batch
 
-    def load(self, numbers: Sequence[int], workers: int) -> Generator[Batch]:
+    def load(self, numbers: Sequence[int], workers: int, pin: bool = False) -> Generator[Batch]:
         """The batches with these numbers, prepared ahead by worker processes if there are any."""
         if not workers:
             yield from (self[number] for number in numbers)
@@ -157,6 +172,7 @@ class Batches(Dataset[Batch]):
             batch_size=None,
             sampler=numbers,
             num_workers=workers,
+            pin_memory=pin,
             collate_fn=lambda batch: batch,
             worker_init_fn=lambda _: threading.Thread(
                 target=_obey_only, args=(parent,), daemon=True

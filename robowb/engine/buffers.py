@@ -39,6 +39,20 @@ class Buffers:
         copies = {id(tensor): tensor.clone() for tensor in self.originals}
         self.install([copies[id(tensor)] for tensor in self.originals])
 
+    def newest(self, passes: list[list[Tensor]], blind: bool) -> list[Tensor] | None:
+        """Each buffer from the last of some passes that changed it, or `None` if none did.
+
+        If to compare is to wait for a GPU, the engine is `blind`, and leaves the choice to it.
+        """
+        chosen, changed = list(passes[0] if blind else self.originals), blind
+        for copies in passes[blind:]:
+            for place, (old, new) in enumerate(zip(self.originals, copies, strict=True)):
+                if blind:
+                    chosen[place] = torch.where((old != new).any(), new, chosen[place])
+                elif not torch.equal(old, new):
+                    chosen[place], changed = new, True
+        return chosen if changed and chosen else None
+
     @torch.no_grad()
     def keep(self, tensors: list[Tensor]) -> None:
         """Write the values of some copies into the originals."""

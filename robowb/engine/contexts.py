@@ -6,7 +6,7 @@
 __all__ = ['Step', 'Evaluation']
 
 # %% ../../nbs/engine/contexts.ipynb #973b3750
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ class Step:
     shard: int = 0
     training: bool = True
     # For `after_step`: the batch's mean of each loss entry, and its sum of each `Total`.
-    values: dict[str, float] = field(default_factory=dict)
+    # To read `values` is to wait for a GPU. The totals are on the device.
+    values: Mapping[str, float] = field(default_factory=dict)
     totals: dict[str, Tensor] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list, repr=False)
 

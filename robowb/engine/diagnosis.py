@@ -18,7 +18,8 @@ from torch.utils import _pytree as pytree
 
 from .batches import Batch
 from .buffers import looking_at
-from .passes import Outcome, Pass
+from .passes import Pass
+from .terms import Tally
 
 # %% ../../nbs/engine/diagnosis.ipynb #7c43620c
 _MOST_TRIED, _MOST_LISTED = 256, 32
@@ -121,13 +122,13 @@ def _first_fault(this_pass: Pass, batch: Batch, in_gradient: bool) -> str | None
     return None
 
 
-def name_the_cause(this_pass: Pass, batch: Batch, outcome: Outcome) -> str:
+def name_the_cause(this_pass: Pass, batch: Batch, tally: Tally) -> str:
     """Why a pass gave a loss or gradient that is not finite. Every rank must call this."""
     if not all(map(_finite, this_pass.model.parameters())):
         return "the update before it left weights that are not finite"
     terms = [
         name
-        for name, (value, count, weight) in outcome.tally.parts.items()
+        for name, (value, count, weight) in tally.parts.items()
         if weight and count and not math.isfinite(value)
     ]
     try:

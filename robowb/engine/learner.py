@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['new_model', 'new_optimizer', 'Diverged', 'Learner', 'result_metrics']
 
-# %% ../../nbs/engine/learner.ipynb #b1765d62
+# %% ../../nbs/engine/learner.ipynb #35b64f3d
 import contextlib
+import dataclasses
 import functools
 import math
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.files import write_atomic
@@ -24,18 +25,22 @@ from ..data.generators import seed_all
 from ..data.sampled import Sampled
 from .batches import Batch, Batches, Samples
 from .buffers import looking_at
+from .clock import Clock
 from .contexts import Evaluation, Step
 from .diagnosis import name_the_cause
+from .guard import Guard
 from .memory import check_gpu
 from .method import Method
 from .options import Options
 from .order import stream_indices
-from .passes import Outcome, Pass
+from .passes import Pass
 from .prepared import Prepared
 from .ranks import Ranks
 from .schedule import lr_factor
 from .state import remember_settings
 from .terms import Tally
+from .updates import Update
+from .uploading import uploaded
 
 # %% ../../nbs/engine/learner.ipynb #da24b701
 def new_model(method: Method, seed: int) -> nn.Module:
@@ -62,6 +67,15 @@ def new_optimizer(method: Method, model: nn.Module, lr: float) -> torch.optim.Op
         )
     remember_settings(optimizer)
     return optimizer
+
+
+def _norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """As torch's `get_total_norm`, without its sorting, which shows in a small model's step."""
+    if not gradients:
+        return torch.zeros((), device=device)
+    dense = [own.coalesce().values() if own.is_sparse else own for own in gradients]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    return norm
 
 
 def _numbers(returned: Mapping[str, Any], hook: str) -> dict[str, float]:
@@ -100,11 +114,22 @@ class Learner:
         self.model.to(ranks.device)
         # The seed makes the ranks agree, unless `build_model` uses a generator of its own.
         ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
+        # Only rank 0's clock is read, and a GPU's marks pile up until they are.
+        self.clock = Clock(on_gpu=training and ranks.device.type == "cuda" and ranks.rank == 0)
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         """The method's optimiser, which only training needs."""
         return new_optimizer(self.method, self.model, self.options.lr)
+
+    @functools.cached_property
+    def guard(self) -> Guard:
+        """What keeps a bad step from the weights."""
+        return Guard(self.optimizer, self.ranks)
+
+    @functools.cached_property
+    def _pass(self) -> Pass:
+        return Pass(self.method, self.model, self.options, self.ranks, self.clock)
 
     def step_at(self, number: int, training: bool = True) -> Step:
         """What the hooks are told after `number` updates."""
@@ -117,8 +142,13 @@ class Learner:
             samples, indices, shards, self.ranks.own(shards), (self.options.seed, stream)
         )
 
-    def training_batches(self, first: int) -> Generator[Batch]:
-        """This rank's part of every batch from step `first` on."""
+    def _loaded(self, batches: Batches, numbers: range) -> Generator[Batch]:
+        device = self.ranks.device
+        loaded = batches.load(numbers, self.options.workers, pin=device.type == "cuda")
+        with contextlib.closing(loaded):
+            yield from uploaded(loaded, device)
+
+    def _training_batches(self) -> Batches:
         data = self.data.train
 
         def indices(number: int) -> Any:
@@ -127,38 +157,59 @@ class Learner:
                 return data.data.indices(step.seed, step.number, step.batch_size)
             return self.method.indices(data.size, step)
 
-        batches = self._batches(data, indices, "train")
-        return batches.load(range(first, self.options.steps), self.options.workers)
+        return self._batches(data, indices, "train")
 
-    def update(self, step: Step, batch: Batch, stop: StopRequest) -> Outcome:
-        """One optimiser step. `step.values` then has the batch's means, `lr` and `grad_norm`."""
+    def training_batches(self, first: int) -> Generator[Batch]:
+        """This rank's part of every batch from step `first` on, on its device."""
+        return self._loaded(self._training_batches(), range(first, self.options.steps))
+
+    def update(self, step: Step, batch: Batch, stop: StopRequest) -> Update:
+        """One optimiser step. If the guard defers, the caller must see that it `is_finite`."""
         method, model, options, optimizer = self.method, self.model, self.options, self.optimizer
-        with torch.no_grad():
-            seed_all(step.seed, "before_step", step.number)
-            method.before_step(model, step)
+        guard, buffers = self.guard, self._pass.buffers
+        if type(method).before_step is not Method.before_step:
+            self.clock.turn_to("update")
+            with torch.no_grad():
+                seed_all(step.seed, "before_step", step.number)
+                method.before_step(model, step)
 
-        this_pass = Pass(method, model, options, self.ranks, step)
-        outcome = this_pass.run(batch, step.number, stop)
-        trained = [parameter for parameter in model.parameters() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm([p.grad for p in trained if p.grad is not None])
-        step.values = {**outcome.tally.means(), "grad_norm": norm.item()}
-        if not math.isfinite(step.values["loss"] + step.values["grad_norm"]):
-            raise Diverged(name_the_cause(this_pass, batch, outcome))
-
-        if outcome.buffers:
-            this_pass.buffers.keep(outcome.buffers)
-            self.ranks.copy_from_first(this_pass.buffers.originals)
-        if options.clip:
-            nn.utils.clip_grads_with_norm_(trained, options.clip, norm)
+        self.clock.turn_to("compute")
+        outcome = self._pass.run(step, batch, step.number, stop)
+        self.clock.turn_to("update")
+        trained = [parameter for parameter in self._pass.parameters if parameter.grad is not None]
+        norm = _norm([p.grad for p in trained if p.grad is not None], step.device)
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor(step.number, options)
+        lr = float(optimizer.param_groups[0]["lr"])
+        update = Update(step, outcome.scores, norm, lr, outcome.stop)
+        if guard.defers:
+            guard.watch(outcome.scores.loss() + norm)
+        elif not update.is_finite:
+            raise self.diverged(update, batch)
+
+        if outcome.buffers:
+            buffers.keep(guard.unless_raised(outcome.buffers, buffers.originals))
+            if self.ranks.size > 1:
+                with self.clock.on("communication"):
+                    self.ranks.copy_from_first(buffers.originals)
+        if options.clip:
+            nn.utils.clip_grads_with_norm_(trained, options.clip, norm)
         seed_all(step.seed, "update", step.number)
         optimizer.step()
 
-        step.values["lr"], step.totals = float(optimizer.param_groups[0]["lr"]), outcome.totals
         with torch.no_grad():
-            method.after_step(model, step)
-        return outcome
+            method.after_step(
+                model, dataclasses.replace(step, values=update, totals=outcome.totals)
+            )
+        return update
+
+    def diverged(self, update: Update, batch: Batch | None = None) -> Diverged:
+        """Replay an update that was not finite, and say why. Every rank must call this."""
+        replay = self._pass
+        replay.step, replay.hook = update.step, self.method.gradients
+        replay.buffers.originals = replay.buffers.installed()
+        batch = batch or self._training_batches()[update.step.number]
+        return Diverged(name_the_cause(replay, batch, update.tally))
 
     def diagnostics(self, number: int) -> dict[str, float]:
         """The method's own numbers for a `train` row."""
@@ -176,17 +227,17 @@ class Learner:
         mixed = type(self.method).global_loss is not Method.global_loss
         order = stream_indices(0, 0, data.size, data.size) if mixed else range(data.size)
         batches = self._batches(data, lambda n: order[n * size :][:size], "validation")
-        numbers, tallies = range(math.ceil(data.size / size)), []
-        loaded = batches.load(numbers, self.options.workers)
+        loaded, scores = self._loaded(batches, range(math.ceil(data.size / size))), []
         with looking_at(self.model), contextlib.closing(loaded):
             step = self.step_at(number, training=False)
+            eager = dataclasses.replace(self.options, compile=False)
+            this_pass = Pass(self.method, self.model, eager, self.ranks, self.clock)
             for index, batch in enumerate(loaded):
-                this_pass = Pass(self.method, self.model, self.options, self.ranks, step)
-                outcome = this_pass.run(batch, index, stop)
+                outcome = this_pass.run(step, batch, index, stop)
                 if outcome.stop:
                     raise Abandoned(outcome.stop)
-                tallies.append(outcome.tally)
-        return {**Tally.of(tallies).means(), "examples": data.size}
+                scores.append(outcome.scores)
+        return {**Tally.of(own.tally() for own in scores).means(), "examples": data.size}
 
     def evaluate(
         self, number: int, final: bool, media: Path | None, stop: StopRequest

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Loop']
 
-# %% ../../nbs/engine/loop.ipynb #51ea22a7
+# %% ../../nbs/engine/loop.ipynb #42fe6c55
+import collections
 import contextlib
 import time
 from collections.abc import Callable
@@ -15,14 +16,16 @@ from ..base.errors import RunFailed
 from ..base.stopping import Abandoned, StopRequest
 from .learner import Diverged, Learner, result_metrics
 from .method import Method
+from .profiling import profiling
 from .pulse import Stage
 from .recorder import Recorder
 from .state import load_state
 from .task import Task
 from .transfer import loading_beside_data, take_weights
+from .updates import Update
 from ..runs.best import Best
 from ..runs.checkpoints import checkpoint_folder, step_name
-from ..runs.folder import RunFolder
+from ..runs.metrics import last_rows
 
 # %% ../../nbs/engine/loop.ipynb #796bd661
 class Loop:
@@ -33,7 +36,7 @@ class Loop:
     ) -> None:
         self.task, self.learner, self.stop, saved = task, learner, stop, {}
         self.done = self._first = task.start or 0
-        self._step_seconds = 0.0
+        self._step_seconds, self._unread = 0.0, collections.deque[Update]()
         with loading_beside_data(learner.model, training=True):
             if task.start is not None:
                 folder, frozen = (
@@ -43,7 +46,7 @@ class Loop:
                 saved = load_state(folder, learner.model, learner.optimizer, frozen)
             elif task.options.init_from:
                 take_weights(learner.model, Path(task.options.init_from))
-        kinds = {row["kind"] for row in RunFolder(task.path).rows() if row["step"] == self.done}
+        kinds = {row["kind"] for row in last_rows(task.path / "metrics.jsonl", self.done)}
         # Whether the step that the run stands at has its validation and evaluation.
         self._evaluated = not kinds.isdisjoint(["validation", "eval"])
         if "train" in kinds:
@@ -63,13 +66,11 @@ class Loop:
     def _due(self, interval: int | None) -> bool:
         return bool(interval and self.done % interval == 0)
 
-    def _save_is_due(self, recorder: Recorder) -> bool:
-        """By `save_every`, or because one more step and a save would overrun `save_minutes`."""
+    def _unsaved_too_long(self, recorder: Recorder) -> bool:
+        """Whether one more step and a save would overrun `save_minutes`."""
         saver, options = recorder.saver, self.learner.options
         unsaved = time.monotonic() - saver.begun_at + self._step_seconds + saver.longest_seconds
-        return self._due(options.save_every) or (
-            0 < 60 * options.save_minutes < unsaved and not saver.busy
-        )
+        return 0 < 60 * options.save_minutes < unsaved and not saver.busy
 
     def _out_of_time(self) -> str | None:
         """Whether to stop now for `max_minutes`. A launch first does a step, so that it gets on."""
@@ -94,7 +95,8 @@ class Loop:
         )
         if recorder:
             recorder.status(self.done, "evaluating")
-        with recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext():
+        saving = recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext()
+        with saving, learner.clock.on("evaluation"):
             validation = learner.validate(self.done, self.stop)
             on_curve = learner.evaluate(self.done, False, media, self.stop) if competes else {}
             evaluation = learner.evaluate(self.done, True, media, self.stop) if final else on_curve
@@ -117,29 +119,52 @@ class Loop:
         self._evaluated = True
         return validation, evaluation
 
-    def _train(self) -> None:
+    def _read_updates(self) -> bool:
+        """Count the unread updates. Returns false at one that was not finite."""
+        while self._unread and self._unread[0].is_finite:
+            update = self._unread.popleft()
+            if self.recorder:
+                self.recorder.updated(update)
+        return not self._unread
+
+    def _record(self, stop: str | None) -> None:
+        """After an update, do what is due."""
         learner, options, recorder = self.learner, self.learner.options, self.recorder
-        with contextlib.closing(learner.training_batches(self.done)) as batches:
+        log = self._due(options.log_every) or self.done == options.steps
+        save = self._due(options.save_every) or bool(stop)
+        look = log or save or self._due(options.eval_every) or not learner.guard.defers
+        if look and not self._read_updates():
+            self.done = self._unread[0].step.number
+            raise learner.diverged(self._unread[0])
+        if recorder:
+            recorder.reached(self.done)
+            if log:
+                recorder.log(self.done)
+            # Only rank 0 knows the time, so a bad update that it finds waits for the others' look.
+            if save or (self._unsaved_too_long(recorder) and self._read_updates()):
+                recorder.save(self.done)
+
+    def _train(self) -> None:
+        learner, options, clock = self.learner, self.learner.options, self.learner.clock
+        with (
+            contextlib.closing(learner.training_batches(self.done)) as batches,
+            profiling(self.task, learner.ranks, clock) as trace,
+        ):
             while self.done < options.steps:
                 if self._due(options.eval_every) and not self._evaluated:
                     self._evaluate(final=False)
 
+                trace(self.done)
                 began, step = time.perf_counter(), learner.step_at(self.done)
                 # A launch's first step also starts loaders and chooses kernels.
-                with learner.ranks.pulse.brisk(self.done > self._first):
-                    outcome = learner.update(step, next(batches), self.stop)
+                with learner.ranks.pulse.brisk(self.done > self._first), clock.on("data"):
+                    update = learner.update(step, next(batches), self.stop)
                 self._step_seconds = time.perf_counter() - began
-                self.done += 1
-                self._evaluated = False
-
-                if recorder:
-                    recorder.updated(step, outcome.tally, self._step_seconds)
-                    if self._due(options.log_every) or self.done == options.steps:
-                        recorder.log(self.done)
-                    if self._save_is_due(recorder) or outcome.stop:
-                        recorder.save(self.done)
-                if outcome.stop:
-                    raise Abandoned(outcome.stop)
+                self.done, self._evaluated = self.done + 1, False
+                self._unread.append(update)
+                self._record(update.stop)
+                if update.stop:
+                    raise Abandoned(update.stop)
         if not all(parameter.isfinite().all() for parameter in learner.model.parameters()):
             raise Diverged("the last update left weights that are not finite")
 
@@ -159,6 +184,8 @@ class Loop:
     def _run(self) -> None:
         recorder = self.recorder
         if recorder:
+            # Building and loading the model is no phase of the run.
+            self.learner.clock.read()
             recorder.begin(self.done)
         try:
             with self.stop.watching(self._out_of_time):

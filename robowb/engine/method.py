@@ -160,7 +160,8 @@ class Method:
 
     def build_optimizer(self, model: Any, lr: float) -> torch.optim.Optimizer:
         """The optimiser. Groups may have their own rates: the schedule multiplies each."""
-        return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, lr=lr, fused=all(p.is_floating_point() for p in trained))
 
     def loss(self, model: Any, batch: Any, step: Step) -> Losses:
         """The mean loss of one shard, or a dict of terms. `batch` is on the model's device."""

@@ -37,6 +37,8 @@ class Options:
     nodes: int = 1
     threads: int | None = None
     workers: int = 0
+    compile: bool = False
+    profile: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: list[int] | None = None
     launcher: Literal["auto", "kernel", "torchrun"] = "auto"
@@ -63,6 +65,8 @@ class Options:
         names += ["lr_floor"] if self.lr_floor and self.schedule != "constant" else []
         # The number of threads changes the order of float sums.
         names += ["threads"] if self.deterministic else []
+        # So does compiling.
+        names += ["compile"] if self.deterministic and self.compile else []
         return {name: getattr(self, name) for name in names}
 
 

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Forward', 'Outcome', 'Pass']
 
-# %% ../../nbs/engine/passes.ipynb #78da383d
+# %% ../../nbs/engine/passes.ipynb #22e41c2e
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +20,14 @@ from ..base.stopping import StopRequest
 from ..data.generators import seed_all
 from .batches import Batch
 from .buffers import Buffers
+from .clock import Clock
+from .compiling import compiled
 from .contexts import Step
 from .method import Method
 from .options import Options
 from .ranks import Ranks
-from .summing import GradientSum
-from .terms import ShardLosses, Tally, sort_losses
+from .summing import GradientSum, gradient_sum
+from .terms import Scores, ShardLosses, Tally, sort_losses
 
 # %% ../../nbs/engine/passes.ipynb #2e353c6a
 @dataclass
@@ -39,35 +43,58 @@ class Forward:
 class _WholeBatch:
     """What a shard's gradient needs to know about the other shards."""
 
-    counts: Tally = field(default_factory=Tally)
-    global_terms: Tally = field(default_factory=Tally)
+    counts: dict[str, Any] = field(default_factory=dict)
+    global_terms: Scores | None = None
     row_gradients: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    changed_buffers: dict[int, Tensor] = field(default_factory=dict)
+    buffers: list[Tensor] | None = None
 
 
 @dataclass
 class Outcome:
     """What all ranks know after a pass."""
 
-    tally: Tally
+    scores: Scores
     totals: dict[str, Tensor]
     stop: str | None
     buffers: list[Tensor] | None  # on rank 0, their new values; `None` if nothing changed them
 
 # %% ../../nbs/engine/passes.ipynb #1072ab23
 class Pass:
-    """Runs a method over this rank's shards of one batch. In training, it fills `.grad`."""
+    """Runs a method over this rank's shards of a batch. In training, it fills `.grad`."""
+
+    step: Step
 
     def __init__(
-        self, method: Method, model: nn.Module, options: Options, ranks: Ranks, step: Step
+        self, method: Method, model: nn.Module, options: Options, ranks: Ranks, clock: Clock
     ) -> None:
         self.method, self.model, self.options, self.ranks = method, model, options, ranks
-        self.step, self.buffers = step, Buffers(model)
-        self.key = (step.seed, "train" if step.training else "validation")
+        self.buffers, self.parameters, self._clock = Buffers(model), [*model.parameters()], clock
+        self.hook = compiled(method.gradients) if options.compile else method.gradients
+        self._sum = GradientSum([], ranks)
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """What the pass's randomness follows from, beside the batch and the shard."""
+        return self.step.seed, "train" if self.step.training else "validation"
 
     def _autocast(self) -> torch.autocast:
         wanted = self.options.precision == "bf16"
         return torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=wanted)
+
+    def _talking(self) -> contextlib.AbstractContextManager[None]:
+        counted = self.step.training and self.ranks.size > 1
+        return self._clock.on("communication") if counted else contextlib.nullcontext()
+
+    def _gradient_sum(self) -> GradientSum:
+        """The sum lasts from step to step, unless a hook freezes or thaws parameters."""
+        if not self.step.training:
+            return GradientSum([], self.ranks)
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        if list(map(id, trained)) != list(map(id, self._sum.parameters)):
+            self._sum.begin_step()
+            self._sum.close()
+            self._sum = gradient_sum(trained, self.ranks, self.options.deterministic)
+        return self._sum
 
     def forward(self, batch: Batch, shard: int, number: int) -> Forward:
         """One shard's forward pass, on copies of the buffers."""
@@ -76,7 +103,7 @@ class Pass:
         step, samples = dataclasses.replace(self.step, shard=shard), batch.shards[shard]
         with self._autocast():
             if step.training:
-                returned, updates = self.method.gradients(self.model, samples, step)
+                returned, updates = self.hook(self.model, samples, step)
             else:
                 returned, updates = self.method.loss(self.model, samples, step), None
         return Forward(
@@ -97,27 +124,29 @@ class Pass:
         with self._autocast():
             returned = self.method.global_loss(self.model, joined, self.step)
         losses = sort_losses(returned, size, "global_loss")
-        whole.global_terms = losses.tally()
-        if (objective := _objective(losses, size, whole.global_terms)) is not None:
+        whole.global_terms = losses.scores(self.ranks.device)
+        counts = whole.global_terms.counts(read=not self.ranks.queued)
+        if (objective := _objective(losses, size, counts)) is not None:
             objective.backward()
         # Parameters of the global loss itself, such as a temperature, count once: with shard 0.
         if self.ranks.rank:
             self.model.zero_grad(set_to_none=True)
         for shard, named in rows.items():
             whole.row_gradients[shard] = {k: v.grad for k, v in named.items() if v.grad is not None}
-        pairs = enumerate(zip(self.buffers.originals, self.buffers.installed(), strict=True))
-        whole.changed_buffers = {i: new for i, (old, new) in pairs if not torch.equal(old, new)}
+        whole.buffers = self.buffers.installed()
 
     def _survey(self, batch: Batch, number: int, first: Forward | None) -> _WholeBatch:
         """The first round: learn the whole batch's counts and rows."""
-        mine = {}
+        mine, ranks = {}, self.ranks
         for shard in batch.shards:
             losses = (first or self.forward(batch, shard, number)).losses
-            mine[shard] = (losses.tally(), {k: v.detach().cpu() for k, v in losses.gathers.items()})
+            rows = {name: part.detach() for name, part in losses.gathers.items()}
+            mine[shard] = (losses.scores(ranks.device), rows)
             del losses
-        shards = {k: v for share in self.ranks.gather(mine) for k, v in share.items()}
-        _check_same_names({k: [*tally.parts, *rows] for k, (tally, rows) in shards.items()})
-        whole = _WholeBatch(Tally.of(tally for tally, _ in shards.values()))
+        with self._talking():
+            shards = {k: v for share in ranks.gather_on_device(mine) for k, v in share.items()}
+        _check_same_names({k: [*own.weights, *rows] for k, (own, rows) in shards.items()})
+        whole = _WholeBatch(Scores.of([own for own, _ in shards.values()]).counts(not ranks.queued))
         if shards[0][1]:
             self._global_loss(
                 {k: rows for k, (_, rows) in shards.items()}, batch.size, number, whole
@@ -128,8 +157,17 @@ class Pass:
         losses = forward.losses
         if forward.updates is not None:
             for parameter, update in forward.updates.items():
-                share = update.detach().to(parameter.dtype) * (losses.size / size)
-                parameter.grad = share if parameter.grad is None else parameter.grad.add_(share)
+                if update.shape != parameter.shape:
+                    raise BadInput(
+                        f"gradients() gave an update of the shape {tuple(update.shape)} for a "
+                        f"parameter of the shape {tuple(parameter.shape)}. They must be the same."
+                    )
+                update, share = update.detach().to_dense().to(parameter.dtype), losses.size / size
+                if parameter.grad is None:
+                    # A fused optimiser needs each gradient laid out like its parameter.
+                    parameter.grad = torch.mul(update, share, out=torch.empty_like(parameter))
+                else:
+                    parameter.grad.add_(update, alpha=share)
             return
         objective = _objective(losses, size, whole.counts)
         roots = [] if objective is None else [(objective, torch.ones_like(objective))]
@@ -142,17 +180,17 @@ class Pass:
             self.buffers.install(forward.buffers)
             torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
 
-    def run(self, batch: Batch, number: int, stop: StopRequest) -> Outcome:
+    def run(self, step: Step, batch: Batch, number: int, stop: StopRequest) -> Outcome:
         """Go over batch `number`. If any rank has been asked to stop, all learn of it."""
+        self.step, self.buffers.originals = step, self.buffers.installed()
         try:
-            return self._run(batch.to(self.ranks.device), number, stop)
+            return self._run(batch, number, stop)
         finally:
             self.buffers.install(self.buffers.originals)
 
     def _run(self, batch: Batch, number: int, stop: StopRequest) -> Outcome:
         ranks, training, shards = self.ranks, self.step.training, self.options.shards or 1
-        trained = [p for p in self.model.parameters() if p.requires_grad] if training else []
-        gradients = GradientSum(trained, ranks, as_tree=training and self.options.deterministic)
+        (gradients := self._gradient_sum()).begin_step()
 
         forward = self.forward(batch, min(batch.shards), number) if batch.shards else None
         needs_batch = bool(forward and forward.losses.needs_batch(training))
@@ -167,62 +205,73 @@ class Pass:
         for shard in ranks.own(shards):
             if shard in batch.shards:
                 forward = forward or self.forward(batch, shard, number)
+                if shard == max(batch.shards):
+                    gradients.begin_last_backward()
                 if training:
                     self._backward(forward, shard, batch.size, whole)
-                mine[shard] = (forward.losses.tally(), forward.losses.totals)
+                mine[shard] = (forward.losses.scores(ranks.device), forward.losses.totals)
                 kept, forward = forward.buffers if shard == 0 else kept, None
             gradients.end_shard()
 
-        # On a GPU, sending the buffers costs less than waiting to see whether they changed.
-        pairs = zip(self.buffers.originals, kept, strict=True)
-        changed = training and any(a.is_cuda or not torch.equal(a, b) for a, b in pairs)
-        shares, touched, stops, changes = zip(
-            *ranks.gather((mine, gradients.touched, stop.reason, changed)), strict=True
-        )
+        passes = [kept, *filter(None, [whole.buffers])]
+        changed = self.buffers.newest(passes, blind=ranks.queued) if training else None
+        with self._talking():
+            gradients.send()
+            said = (mine, gradients.touched, gradients.spoilt, stop.reason, bool(changed))
+            shares, touched, spoilt, stops, changes = zip(
+                *ranks.gather_on_device(said), strict=True
+            )
+            gradients.finish(set().union(*touched), set().union(*spoilt))
         results = {shard: result for share in shares for shard, result in share.items()}
-        _check_same_names({k: [*tally.parts, *totals] for k, (tally, totals) in results.items()})
-        tally = _with_global(Tally.of(tally for tally, _ in results.values()), whole.global_terms)
-        if training:
-            # Later, a batch may rightly have nothing to learn from. So may one that is all masked.
-            counted = all(count for _, count, weight in tally.parts.values() if weight)
-            if number == 0 and counted and not any(touched):
-                raise BadInput(
-                    "No parameter got a gradient. loss() must return a tensor that the model "
-                    'computed, or a dict with that tensor under "loss" or in a robowb.Term.'
-                )
-            gradients.finish(set().union(*touched))
+        _check_same_names({k: [*own.weights, *totals] for k, (own, totals) in results.items()})
+        scores = _with_global(Scores.of([own for own, _ in results.values()]), whole.global_terms)
+        if training and number == 0 and not any(touched):
+            _check_all_masked(scores.tally())
         return Outcome(
-            tally,
+            scores,
             {
                 name: torch.stack([t[name] for _, t in results.values()]).sum(0).to(ranks.device)
                 for name in results[0][1]
             },
             next(filter(None, stops), None),
-            [whole.changed_buffers.get(i, buffer) for i, buffer in enumerate(kept)]
-            if changes[0] or whole.changed_buffers
-            else None,
+            (changed or kept) if changes[0] else None,
         )
 
 # %% ../../nbs/engine/passes.ipynb #2c9d3a58
-def _objective(losses: ShardLosses, batch_size: int, counts: Tally) -> Tensor | None:
+def _objective(losses: ShardLosses, batch_size: int, counts: Mapping[str, Any]) -> Tensor | None:
     """This shard's part of the batch's loss."""
     parts = []
     for name, term in losses.terms.items():
         if term.weight and term.value.requires_grad:
             if term.count is None:
-                parts.append(term.value * (term.weight * losses.size / batch_size))
-            elif count := counts.parts[name][1]:
+                share = term.weight * losses.size / batch_size
+                parts.append(term.value if share == 1 else term.value * share)
+            elif isinstance(count := counts[name], Tensor):
+                parts.append(term.value * (term.weight / count).where(count != 0, 0))
+            elif count:
                 parts.append(term.value * (term.weight / count))
     return sum(parts[1:], parts[0]) if parts else None
 
 
-def _with_global(tally: Tally, global_terms: Tally) -> Tally:
+def _with_global(scores: Scores, global_terms: Scores | None) -> Scores:
     """The shards' terms and the global ones together, under names that do not collide."""
-    renamed = {
-        f"global_{k}" if k in ("loss", *tally.parts) else k: v
-        for k, v in global_terms.parts.items()
-    }
-    return Tally(tally.parts | renamed)
+    if global_terms is None:
+        return scores
+    weights = dict(scores.weights)
+    for name, weight in global_terms.weights.items():
+        while name in ("loss", *weights):
+            name = f"global_{name}"
+        weights[name] = weight
+    return Scores(weights, torch.cat([scores.table, global_terms.table]))
+
+
+def _check_all_masked(tally: Tally) -> None:
+    """Later, a batch may rightly have nothing to learn from. The first only if it is all masked."""
+    if all(count for _, count, weight in tally.parts.values() if weight):
+        raise BadInput(
+            "No parameter got a gradient. loss() must return a tensor that the model "
+            'computed, or a dict with that tensor under "loss" or in a robowb.Term.'
+        )
 
 
 def _check_same_names(names: Mapping[int, list[str]]) -> None:

@@ -5,16 +5,48 @@
 # %% auto #0
 __all__ = ['Ranks']
 
-# %% ../../nbs/engine/ranks.ipynb #12da4a44
+# %% ../../nbs/engine/ranks.ipynb #0fce22ba
+import io
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .pulse import Pulse
+
+# %% ../../nbs/engine/ranks.ipynb #03851f8a
+class _Packer(pickle.Pickler):
+    """Pickles all but tensors. Their bytes stay on the device, as the `pieces` of one vector."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.file, self.pieces, self.length = io.BytesIO(), list[Tensor](), 0
+        self._device = device
+        super().__init__(self.file)
+
+    def persistent_id(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return None
+        flat = item.detach().to(self._device, non_blocking=True).reshape(-1)
+        flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+        # Bytes can be viewed as a wider type only from a multiple of its width on.
+        start, gap = self.length, -flat.nbytes % 16
+        self.pieces += [flat.view(torch.uint8), flat.new_empty(gap, dtype=torch.uint8)]
+        self.length += flat.nbytes + gap
+        return start, flat.nbytes, item.dtype, tuple(item.shape)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, vector: Tensor) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._vector = vector
+
+    def persistent_load(self, place: Any) -> Tensor:
+        start, length, dtype, shape = place
+        return self._vector[start : start + length].view(dtype).view(shape)
 
 # %% ../../nbs/engine/ranks.ipynb #b25bbba6
 @dataclass(frozen=True)
@@ -25,6 +57,11 @@ class Ranks:
     rank: int = 0
     size: int = 1
     pulse: Pulse = field(default_factory=Pulse)
+
+    @property
+    def queued(self) -> bool:
+        """Whether the device works through a queue, so that to read a number is to wait."""
+        return self.device.type != "cpu"
 
     def own(self, shards: int) -> range:
         """This rank's shards. They are neighbours, so that they form one branch of a tree."""
@@ -45,6 +82,28 @@ class Ranks:
             messages = self._exchange(message, longest)
         return [pickle.loads(message[8:]) for message in messages]
 
+    def gather_on_device[Item](self, item: Item) -> list[Item]:
+        """Like `gather`, but the item's tensors go from device to device, and nobody waits."""
+        if self.size == 1:
+            return self.gather(item)
+        packer = _Packer(self.device)
+        packer.dump(item)
+        if not self.queued:
+            # Tensors in the CPU's memory can travel with the rest, which saves a round.
+            own = torch.cat([*packer.pieces, torch.empty(0, dtype=torch.uint8)])
+            shares = self.gather((packer.file.getvalue(), bytearray(own.numpy())))
+            return [
+                _Unpacker(pickled, torch.frombuffer(sent or bytearray(1), dtype=torch.uint8)).load()
+                for pickled, sent in shares
+            ]
+        outlines = self.gather((packer.file.getvalue(), packer.length))
+        room = max(16, *(length for _, length in outlines))
+        vectors = torch.empty(self.size, room, dtype=torch.uint8, device=self.device)
+        own = torch.cat([*packer.pieces, vectors.new_empty(room - packer.length)])
+        dist.all_gather(list(vectors), own)
+        pairs = zip(outlines, vectors, strict=True)
+        return [_Unpacker(pickled, vector).load() for (pickled, _), vector in pairs]
+
     def _exchange(self, message: bytes, room: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(message[:room].ljust(room, b"\0")), dtype=torch.uint8)
         everyones = [torch.empty_like(mine) for _ in range(self.size)]
@@ -64,16 +123,17 @@ class Ranks:
             for tensor, values in zip(group, flat.split([t.numel() for t in group]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
 
-    def add_up(self, values: Tensor, as_tree: bool) -> None:
-        """Replace `values` with their sum over the ranks.
+    def begin_adding(self, values: Tensor) -> Any:
+        """Begin to replace `values` with their sum over the ranks. Call the result's `wait`."""
+        return dist.all_reduce(values, async_op=True)
 
-        As a tree, rank 0 adds with rank 1 and rank 2 with rank 3, then the pairs add, and so on.
+    def add_as_tree(self, values: Tensor) -> None:
+        """Replace `values` with their sum over the ranks, in a fixed order.
+
+        Rank 0 adds with rank 1 and rank 2 with rank 3, then the pairs add, and so on.
         Since a + b and b + a have the same bits, both partners get the same sum.
         """
         self.pulse.meet()
-        if self.size > 1 and not as_tree:
-            dist.all_reduce(values)
-            return
         for level in range(self.size.bit_length() - 1):
             partner, theirs = self.rank ^ (1 << level), torch.empty_like(values)
             swap = [

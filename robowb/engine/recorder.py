@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Recorder']
 
-# %% ../../nbs/engine/recorder.ipynb #c130c37f
+# %% ../../nbs/engine/recorder.ipynb #331380c6
+import collections
 import contextlib
 import math
 import time
@@ -16,20 +17,26 @@ import torch
 
 from ..base.files import sync, write_json
 from ..base.processes import repeating
+from ..base.progress import note
 from ..base.stopping import StopRequest
 from .buffers import looking_at
-from .contexts import Step
 from .learner import Learner, result_metrics
 from .saver import Saver
 from .state import Snapshot
 from .task import Task
 from .terms import Tally
+from .updates import Update
 from ..runs.checkpoints import keep_newest
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
 from ..runs.launches import record_device
 from ..runs.metrics import append_rows, keep_rows
+from ..runs.timing import PHASE_KEYS, PHASES, in_steps, starved
 
-# %% ../../nbs/engine/recorder.ipynb #283a1d5f
+# %% ../../nbs/engine/recorder.ipynb #6d7053a4
+def _as_keys(seconds: Mapping[str, float]) -> dict[str, float]:
+    return {PHASE_KEYS[phase]: round(value, 5) for phase, value in seconds.items()}
+
+
 class Recorder:
     """Writes what the learner does. A `train` row holds the means since the row before it."""
 
@@ -45,21 +52,33 @@ class Recorder:
             "parameters": parameters,
             "frozen_weights": task.contract.get("frozen_weights"),
         }
-        self._training_seconds = seconds.get("training", 0.0)
+        self._spent = collections.Counter({phase: seconds.get(phase, 0.0) for phase in PHASES})
         self._began = time.monotonic() - seconds.get("total", 0.0)
         # JSON has `null` for a number that is not finite.
         parts = window.get("parts", [])
         self._window = Tally({k: (math.nan if v is None else v, n, w) for k, (v, n, w) in parts})
-        self._window_steps, self._window_seconds = (
-            window.get("steps", 0),
-            window.get("seconds", 0.0),
-        )
+        self._window_steps = window.get("steps", 0)
+        self._window_spent = collections.Counter[str](window.get("spent", {}))
+        # The time of this launch, whose `workers` the advice is about.
+        self._recent, self._advised = collections.Counter[str](), False
         self._latest: dict[str, float] = window.get("latest", {})
         self._status_at = 0.0
         self._loss: float | None = None
 
+    def _read_clock(self) -> None:
+        seconds = self.learner.clock.read()
+        self._spent.update(seconds)
+        self._window_spent.update(seconds)
+
     def _seconds(self) -> dict[str, float]:
-        return {"training": self._training_seconds, "total": time.monotonic() - self._began}
+        self._read_clock()
+        whole = {"training": in_steps(self._spent), "total": time.monotonic() - self._began}
+        return whole | self._spent
+
+    def _time_since_last_row(self) -> dict[str, float]:
+        self._read_clock()
+        spent, self._window_spent = self._window_spent, collections.Counter()
+        return {phase: spent[phase] for phase in PHASES}
 
     def rows(self, step: int, *rows: tuple[str, Mapping[str, Any]]) -> None:
         """Add rows to the metrics, and plain lines to rank 0's log."""
@@ -72,6 +91,7 @@ class Recorder:
                     if isinstance(v, float)
                     else f"{k} {v}"
                     for k, v in named
+                    if k not in PHASE_KEYS.values()
                 )
                 log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
 
@@ -95,47 +115,52 @@ class Recorder:
         self._on_status()
         self._status_at = time.monotonic()
 
-    def updated(self, step: Step, tally: Tally, seconds: float) -> None:
+    def updated(self, update: Update) -> None:
         """Count one finished update."""
-        self.saver.check()
-        self._window = Tally.of([self._window, tally])
+        self._window = Tally.of([self._window, update.tally])
         self._window_steps += 1
-        self._window_seconds += seconds
-        self._training_seconds += seconds
-        self._latest = {name: step.values[name] for name in ("lr", "grad_norm")}
-        if step.events:
-            self.rows(step.number + 1, *(("event", event) for event in step.events))
+        self._latest = {name: update[name] for name in ("lr", "grad_norm")}
+        if events := update.step.events:
+            self.rows(update.step.number + 1, *(("event", event) for event in events))
+
+    def reached(self, step: int) -> None:
+        """Show the progress now and then, and raise the error of a checkpoint that has failed."""
+        self.saver.check()
         if time.monotonic() - self._status_at > self.SECONDS_BETWEEN_STATUSES:
-            self.status(step.number + 1, "training")
+            self.status(step, "training")
 
     def log(self, step: int) -> None:
         """Write the `train` row for the updates since the last one."""
-        if self._window_steps:
-            means, speed = (
-                self._window.means(),
-                {"steps_per_second": self._window_steps / self._window_seconds},
-            )
-            self.rows(
-                step, ("train", means | self._latest | speed | self.learner.diagnostics(step))
-            )
-            self._window, self._window_steps, self._window_seconds, self._loss = (
-                Tally(),
-                0,
-                0.0,
-                means["loss"],
-            )
+        if not self._window_steps:
+            return
+        means, spent = self._window.means(), self._time_since_last_row()
+        speed = {"steps_per_second": self._window_steps / in_steps(spent), **_as_keys(spent)}
+        self.rows(step, ("train", means | self._latest | speed | self.learner.diagnostics(step)))
+        self._window, self._window_steps, self._loss = Tally(), 0, means["loss"]
+
+        self._recent.update(spent)
+        if not self._advised and (advice := starved(self._recent, self.learner.options.workers)):
+            self._advised = True
+            note(advice)
 
     def _snapshot(self, step: int) -> Snapshot:
         window = {"parts": list(self._window.parts.items()), "latest": self._latest}
-        window |= {"steps": self._window_steps, "seconds": self._window_seconds}
-        about = {**self._about, "step": step, "seconds": self._seconds(), "window": window}
-        return Snapshot.of(self.learner.model, self.learner.optimizer, about)
+        about = {**self._about, "step": step, "seconds": self._seconds()}
+        about["window"] = window | {"steps": self._window_steps, "spent": dict(self._window_spent)}
+        with self.learner.clock.on("saving"):
+            return Snapshot.of(
+                self.learner.model, self.learner.optimizer, about, self.saver.spare()
+            )
+
+    def _wait_for_saver(self) -> None:
+        with self.learner.clock.on("saving"):
+            self.saver.wait()
+        self.saver.check()
 
     def save(self, step: int) -> None:
         """Begin to write this step's checkpoint."""
         if step != self.saver.step:
-            self.saver.wait()
-            self.saver.check()
+            self._wait_for_saver()
             self.saver.save(self._snapshot(step))
 
     @contextlib.contextmanager
@@ -155,6 +180,8 @@ class Recorder:
                 yield
         finally:
             look()
+            if snapshot and self.saver.step != step:
+                self.saver.recycle(snapshot)
 
     def evaluated(
         self,
@@ -214,8 +241,10 @@ class Recorder:
         """Record how this launch ended, once its last checkpoint is on the disk."""
         if self.saver.busy:
             self.status(step, "saving")
-        self.saver.wait()
-        self.saver.check()
-        self.rows(step, ("event", {"event": state, **({"reason": reason} if reason else {})}))
+        self._wait_for_saver()
+        event: dict[str, Any] = {"event": state, **({"reason": reason} if reason else {})}
+        # After a stop, the time since the last row is in the checkpoint, for the next one.
+        event |= _as_keys(self._time_since_last_row()) if state == "finished" else {}
+        self.rows(step, ("event", event))
         sync(self.path / "metrics.jsonl")
         write_status(self.path, state, step, self.learner.options.steps, reason=reason)

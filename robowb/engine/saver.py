@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['same_bytes', 'Saver']
 
-# %% ../../nbs/engine/saver.ipynb #0987bb85
+# %% ../../nbs/engine/saver.ipynb #9c001772
+import collections
 import dataclasses
 import threading
 import time
@@ -48,6 +49,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._abandoned = False
+        self._spare = collections.deque[Snapshot](maxlen=1)
         self._frozen: Mapping[str, Tensor] = {}
         self._shared: dict[str, str] = {}
         if task.start is not None:
@@ -76,6 +78,14 @@ class Saver:
         """Let the checkpoint that is being written come to nothing."""
         self._abandoned = True
 
+    def recycle(self, snapshot: Snapshot) -> None:
+        """Keep a snapshot that nobody needs any more, for its memory."""
+        self._spare.append(snapshot)
+
+    def spare(self) -> Snapshot | None:
+        """Hand out that snapshot, if there is one."""
+        return self._spare.pop() if self._spare else None
+
     def save(self, snapshot: Snapshot) -> None:
         """Begin to write a snapshot, unless its step is saved already."""
         if snapshot.step != self.step:
@@ -89,6 +99,7 @@ class Saver:
             self._write(snapshot, first)
         except (Exception, Abandoned) as error:
             self._error = self._error or error
+        self.recycle(snapshot)
         self.longest_seconds = max(self.longest_seconds, time.monotonic() - self.begun_at)
 
     def _changed(self, snapshot: Snapshot) -> Snapshot:

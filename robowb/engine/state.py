@@ -19,12 +19,18 @@ from ..base.errors import BadInput
 from ..base.files import read_json, write_json
 from ..runs.checkpoints import CHECKPOINT_FORMAT, FROZEN
 
-# %% ../../nbs/engine/state.ipynb #7e2bcf7e
+# %% ../../nbs/engine/state.ipynb #258661af
+def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:
+    """A copy on the CPU. Memory that is used again saves the page faults, which cost the most."""
+    if spare is None or (spare.shape, spare.dtype) != (tensor.shape, tensor.dtype):
+        spare = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return spare.copy_(tensor.detach())
+
+
 def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON, with copies of its tensors put into `tensors`."""
+    """`value` as JSON, with its tensors put into `tensors`."""
     if isinstance(value, Tensor):
-        # Tied weights get a copy each, because safetensors refuses shared memory.
-        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+        tensors[name] = value
         return {"tensor": name}
     if isinstance(value, Mapping):
         inner = f"{name}." if name else ""
@@ -69,13 +75,21 @@ class Snapshot:
 
     @staticmethod
     def of(
-        model: nn.Module, optimizer: torch.optim.Optimizer, about: Mapping[str, Any]
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        about: Mapping[str, Any],
+        spare: "Snapshot | None" = None,
     ) -> "Snapshot":
-        """A copy of the present state."""
+        """A copy of the present state, in the memory of a `spare` snapshot if there is one."""
         weights, moments = dict[str, Tensor](), dict[str, Tensor]()
         layout = {
             "model": _pack(model.state_dict(), "", weights),
             "optimizer": _pack(optimizer.state_dict(), "", moments),
+        }
+        # Tied weights get a copy each, because safetensors refuses shared memory.
+        weights = {k: _copy(v, spare.model.get(k) if spare else None) for k, v in weights.items()}
+        moments = {
+            k: _copy(v, spare.optimizer.get(k) if spare else None) for k, v in moments.items()
         }
         record = {
             "format": CHECKPOINT_FORMAT,

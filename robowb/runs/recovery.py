@@ -8,6 +8,7 @@ __all__ = ['mend_metrics', 'rewind']
 # %% ../../nbs/runs/recovery.ipynb #f635363d
 import shutil
 from pathlib import Path
+from typing import Any
 
 from ..base.files import write_atomic
 from ..base.progress import note, shown
@@ -15,13 +16,13 @@ from .checkpoints import checkpoint_folder, fragments, point_at, pointed_at, sav
 from .metrics import keep_rows, sort_lines
 from .placing import free_name
 
-# %% ../../nbs/runs/recovery.ipynb #7bce4ee3
-def mend_metrics(run: Path) -> None:
-    """Take the lines that are no rows out of `metrics.jsonl`."""
+# %% ../../nbs/runs/recovery.ipynb #2c6b49fe
+def mend_metrics(run: Path) -> list[dict[str, Any]]:
+    """Take the lines that are no rows out of `metrics.jsonl`. Returns the rows that it had."""
     metrics = run / "metrics.jsonl"
     rows, bad = sort_lines(metrics)
     if not bad:
-        return
+        return rows
     kept = free_name(run / "damaged/metrics")
     write_atomic(kept, b"\n".join(bad.values()) + b"\n")
     # A step's validation and evaluation are written together, so a cut may have parted them.
@@ -30,6 +31,7 @@ def mend_metrics(run: Path) -> None:
     what = "A damaged line" if len(bad) == 1 else f"{len(bad)} damaged lines"
     what = "The half-written last line" if list(bad) == [len(rows) + 1] else what
     note(f"Warning: {what} of {shown(metrics)} went to {shown(kept)}. The other rows are kept.")
+    return rows
 
 
 def rewind(run: Path, step: int | None) -> None:
@@ -50,5 +52,6 @@ def rewind(run: Path, step: int | None) -> None:
         )
     if step is not None:
         point_at(run, step)
-    mend_metrics(run)
-    keep_rows(run / "metrics.jsonl", lambda row: step is not None and row["step"] <= step)
+    last = -1 if step is None else step
+    if any(row["step"] > last for row in mend_metrics(run)):
+        keep_rows(run / "metrics.jsonl", lambda row: row["step"] <= last)

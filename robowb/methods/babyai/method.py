@@ -207,7 +207,9 @@ class BabyAI(Method):
             "params": [*model.W, *model.Q],
             "weight_decay": self.weight_decay,
         }
-        return torch.optim.SGD([weights, {"params": [*model.b]}], lr=lr, momentum=self.momentum)
+        return torch.optim.SGD(
+            [weights, {"params": [*model.b]}], lr=lr, momentum=self.momentum, fused=True
+        )
 
     def loss(self, model: Network, batch: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
         return _scores(model(batch), batch["action"])

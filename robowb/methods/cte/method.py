@@ -291,7 +291,9 @@ class CTE(Method):
 
     def build_optimizer(self, model: TransitionEncoder, lr: float) -> torch.optim.AdamW:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        return torch.optim.AdamW(trained, lr=lr, betas=(0.9, 0.95), weight_decay=self.weight_decay)
+        return torch.optim.AdamW(
+            trained, lr=lr, betas=(0.9, 0.95), weight_decay=self.weight_decay, fused=True
+        )
 
     def loss(
         self, model: TransitionEncoder, batch: dict[str, Tensor], step: Step

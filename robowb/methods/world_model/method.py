@@ -370,7 +370,9 @@ class WorldModel(Method):
         )
 
     def build_optimizer(self, model: LeWM, lr: float) -> torch.optim.AdamW:
-        return torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=self.weight_decay)
+        return torch.optim.AdamW(
+            model.parameters(), lr=lr, weight_decay=self.weight_decay, fused=True
+        )
 
     def loss(self, model: LeWM, batch: dict[str, Any], step: Step) -> dict[str, Term | Gather]:
         embeddings, predicted = model(*batch["images"].values(), batch["action"])
@@ -418,7 +420,9 @@ class WorldModel(Method):
         for *_, event, epoch in sorted(marks):
             step.log(event, epoch=epoch)
 
-        if step.number < step.steps // 100 + STEPS_TO_SPREAD:
+        # To look is to wait for a GPU, so it is done when a long run would log.
+        judged = step.number - step.steps // 100 - STEPS_TO_SPREAD
+        if judged < 0 or (judged and (step.number + 1) % 50 and step.number + 1 < step.steps):
             return
         deviation, before = step.values["embedding_std"], bool(model.collapsed)
         if (now := deviation < (RECOVERED_ABOVE if before else COLLAPSED_BELOW)) != before:
