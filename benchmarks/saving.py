@@ -1,12 +1,12 @@
-"""How long a checkpoint holds up training: robowb beside a bare loop with `torch.save`.
+"""How long a checkpoint holds up training: robowb beside a bare loop with `torch.save` and fsync.
 
-Both train the same 25 million weights with AdamW, and bring 300 MB to the disk every few seconds.
-The time held is the time of all steps, less what as many median steps take. So it includes what a
-background write takes from the steps beside it.
+Both train the same weights with AdamW, and bring them and their moments to the disk every few
+seconds. The time held is the time of all steps, less what as many median steps take. So it includes
+what a background write takes from the steps beside it.
 """
 
+import functools
 import itertools
-import json
 import os
 import statistics
 import tempfile
@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import torch
+from _rounds import alternate, conclude, middle, spread
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ import robowb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAVES, ROUNDS = 3, 5
-SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 16
+SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 24
 # One more interval follows the last save, for its writing to fall into.
 STEPS = (SAVES + 1) * SAVE_EVERY - 1
 _times: list[float] = []
@@ -42,68 +43,68 @@ def seconds_held() -> float:
 
 
 class Wide(robowb.Method):
+    width: int = 2500
+
     def train_data(self) -> Tensor:
-        return torch.ones(8, 2500)
+        return torch.ones(8, self.width)
 
     def build_model(self) -> nn.Module:
-        return nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(4)))
+        return nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(4)))
 
     def loss(self, model: nn.Module, batch: Tensor, step: robowb.Step) -> Tensor:
         tick()
         return (model(batch) - 1).square().mean()  # type: ignore[no-any-return]
 
 
-def ours(folder: Path) -> tuple[float, int]:
-    run = robowb.fit(
-        Wide(),
-        out=folder / "run",
-        steps=STEPS,
-        batch_size=8,
-        lr=1e-5,
-        threads=1,
-        launcher="kernel",
-        save_every=SAVE_EVERY,
-        eval_every=0,
-    )
-    files = max(run.path.glob("checkpoints/step_*")).glob("*.safetensors")
-    return seconds_held(), sum(t.numel() for file in files for t in load_file(file).values())
+def ours(method: Wide) -> tuple[float, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        run = robowb.fit(
+            method,
+            out=Path(folder, "run"),
+            steps=STEPS,
+            batch_size=8,
+            lr=1e-5,
+            threads=1,
+            launcher="kernel",
+            save_every=SAVE_EVERY,
+            eval_every=0,
+        )
+        files = max(run.path.glob("checkpoints/step_*")).glob("*.safetensors")
+        return seconds_held(), sum(t.numel() for file in files for t in load_file(file).values())
 
 
-def peer(folder: Path) -> tuple[float, int]:
+def peer(method: Wide) -> tuple[float, int]:
     torch.set_num_threads(1)
-    model, batch = Wide().build_model().to(DEVICE), Wide().train_data().to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    for step in range(1, STEPS + 1):
-        tick()
-        optimizer.zero_grad()
-        (model(batch) - 1).square().mean().backward()
-        optimizer.step()
-        if step % SAVE_EVERY == 0:
-            with (folder / f"{step}.pt").open("wb") as file:
-                torch.save([model.state_dict(), optimizer.state_dict()], file)
-                file.flush()
-                os.fsync(file.fileno())
-    weights, moments = torch.load(folder / f"{SAVE_EVERY}.pt")
+    model, batch = method.build_model().to(DEVICE), method.train_data().to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for step in range(1, STEPS + 1):
+            tick()
+            optimizer.zero_grad()
+            (model(batch) - 1).square().mean().backward()
+            optimizer.step()
+            if step % SAVE_EVERY == 0:
+                with Path(folder, f"{step}.pt").open("wb") as file:
+                    torch.save([model.state_dict(), optimizer.state_dict()], file)
+                    file.flush()
+                    os.fsync(file.fileno())
+        weights, moments = torch.load(Path(folder, f"{SAVE_EVERY}.pt"))
     tensors = [*weights.values(), *(t for own in moments["state"].values() for t in own.values())]
     return seconds_held(), sum(tensor.numel() for tensor in tensors)
 
 
-def main() -> None:
-    held: dict[str, list[float]] = {"ours": [], "peer": []}
-    saved = set()
-    for _ in range(ROUNDS):
-        for contender in (ours, peer):
-            with tempfile.TemporaryDirectory() as folder:
-                seconds, values = contender(Path(folder))
-            held[contender.__name__].append(round(seconds, 3))
-            saved.add(values)
-    if len(saved) > 1:
+def compare_saving(millions: int) -> tuple[float, float]:
+    """Our seconds and the peer's for each checkpoint of a model of so many million weights."""
+    method = Wide(width=round(500 * millions**0.5))
+    runs = alternate({own.__name__: functools.partial(own, method) for own in (ours, peer)}, ROUNDS)
+    if len(saved := {values for own in runs.values() for _, values in own}) > 1:
         raise SystemExit(f"The two did not save the same number of values: {saved}.")
-    mine, theirs = map(statistics.median, held.values())
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu"
-    figures = {"ours": mine, "peer": theirs, "unit": "seconds held for each checkpoint"}
-    print(json.dumps(figures | {"ratio": round(theirs / mine, 2), "rounds": held, "device": name}))
+    mine, theirs = ([seconds for seconds, _ in own] for own in runs.values())
+    print(f"{millions} million weights on {DEVICE}, seconds held for each checkpoint")
+    print(f"  ours {spread(mine)}\n  peer {spread(theirs)}")
+    return middle(mine), middle(theirs)
 
 
 if __name__ == "__main__":
-    main()
+    held = compare_saving(25)
+    conclude(*held, "seconds held for each checkpoint", held[1] / held[0])
