@@ -6,9 +6,7 @@
 __all__ = ['ACTIONS', 'level_id', 'Episode', 'Level', 'demonstrate']
 
 # %% ../../nbs/envs/babyai.ipynb #36dbde80
-import contextlib
 import functools
-import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +19,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot, DisappearedBoxError
 from numpy.typing import NDArray
 
 from ..base.errors import BadInput, suggestion
+from .babyai_speed import laid_out, view
 from .simulator import Effect, Picture, Simulator
 
 # %% ../../nbs/envs/babyai.ipynb #53b5d1f7
@@ -95,28 +94,25 @@ class Level(Simulator):
         )
 
     def _begin(self, options: Mapping[str, Any]) -> None:
-        self.inner: Any = gymnasium.make(self._id, disable_env_checker=True)
-        # minigrid prints a line for every layout that it rejects.
-        with contextlib.redirect_stdout(io.StringIO()):
-            self._seen, _ = self.inner.reset(seed=self.episode_seed)
-        self.task, self.gave_up = self._seen["mission"], False
+        self.inner = laid_out(self._id, self.episode_seed)
+        self.task, self.gave_up = self.inner.mission, False
         self._bot: _GivingUpBot | None = None
         self._advice: int | None = None
         self._taken: int | None = None
 
     def _advance(self, action: Any) -> Effect:
-        self._seen, reward, terminated, truncated, _ = self.inner.step(int(action))
+        _, reward, terminated, truncated, _ = self.inner.step(int(action))
         self._advice, self._taken = None, None if action == self._advice else int(action)
         return Effect(float(reward), reward > 0, terminated, truncated)
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
-        return {"state": np.array([self._seen["direction"]])}
+        return {"state": np.array([self.inner.agent_dir])}
 
     def _shape(self, camera: str) -> tuple[int, ...]:
         return 7, 7, 3
 
     def _picture(self, camera: str, size: int) -> Picture:
-        return np.asarray(self._seen["image"])
+        return view(self.inner)
 
     def _expert(self) -> Any:
         if self._advice is None and not self.gave_up:
@@ -140,11 +136,7 @@ class Level(Simulator):
     def film(self) -> Picture:
         """The whole grid."""
         # minigrid draws each new tile pixel by pixel, in Python.
-        return np.asarray(
-            self.inner.unwrapped.get_frame(
-                tile_size=max(12, min(24, 400 // self.inner.unwrapped.width))
-            )
-        )
+        return np.asarray(self.inner.get_frame(tile_size=max(12, min(24, 400 // self.inner.width))))
 
 
 def demonstrate(level: str, seed: int) -> Episode:

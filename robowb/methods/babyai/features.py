@@ -6,6 +6,7 @@
 __all__ = ['feature_count', 'encode', 'Rows', 'latest_frames']
 
 # %% ../../../nbs/methods/babyai/features.ipynb #c42272b2
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,24 +24,31 @@ def feature_count(cardinalities: Sequence[int], history: int) -> int:
     return frame if history == 1 else history * (frame + len(ACTIONS) + 1)
 
 
-def encode(batch: dict[str, Tensor], cardinalities: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros and ones, of the shape (batch, features)."""
+@functools.cache
+def _starts(objects: int, colours: int, states: int, device: torch.device) -> Tensor:
+    """Where the one-hot of each of an image's 147 values begins."""
+    cells = torch.arange(49)[:, None] * (objects + colours + states)
+    return (cells + torch.tensor([0, objects, objects + colours])).flatten().to(device)
+
+
+def encode(
+    batch: dict[str, Tensor], cardinalities: Sequence[int], dtype: torch.dtype, one: float = 1
+) -> Tensor:
+    """Zeros and `one`s, of the shape (batch, features)."""
     image = batch["image"]  # (batch, history, 7, 7, 3)
     size, history = image.shape[:2]
-    objects, colours, states = cardinalities
     slots = image.new_zeros(
         size, history, feature_count(cardinalities, history) // history, dtype=dtype
     )
-
-    cell_starts = torch.arange(49, device=image.device)[:, None] * (objects + colours + states)
-    starts = cell_starts + torch.tensor([0, objects, objects + colours], device=image.device)
-    slots.scatter_(2, image.reshape(size, history, 147) + starts.flatten(), 1)
-    end_of_cells = 49 * (objects + colours + states)
-    slots.scatter_(2, batch["direction"].long()[..., None] + end_of_cells, 1)
+    end_of_cells = 49 * sum(cardinalities)
+    slots.scatter_(2, image.flatten(2) + _starts(*cardinalities, image.device), one)
+    slots.scatter_(2, batch["direction"].long()[..., None] + end_of_cells, one)
     if history > 1:
         actions = torch.arange(len(ACTIONS), device=image.device)
-        slots[..., end_of_cells + 4 : -1] = batch["previous_action"][..., None] == actions
-        slots[..., -1] = 1
+        slots[..., end_of_cells + 4 : -1] = (batch["previous_action"][..., None] == actions).to(
+            dtype
+        ) * one
+        slots[..., -1] = one
         slots *= batch["valid"][..., None]
     return slots.flatten(1)
 
@@ -62,17 +70,18 @@ class Rows:
     def take(self, indices: NDArray[np.int64]) -> dict[str, Tensor]:
         """A batch. The arrays of frames have the shape (batch, history, ...)."""
         split = self.split
-        first = split.episode_offset[self.episode[indices]][:, None]
-        window = indices[:, None] + np.arange(1 - self.history, 1)
-        rows = np.maximum(window, first)
+        rows = indices[:, None]
         batch = {
-            "image": split.image[rows],
-            "direction": split.direction[rows],
-            "previous_action": np.where(window > first, split.action[rows - 1].astype(np.int8), -1),
-            "valid": window >= first,
             "mission": split.mission_bow[indices],
             "action": split.action[indices].astype(np.int64),
         }
+        if self.history > 1:
+            first = split.episode_offset[self.episode[indices]][:, None]
+            window = rows + np.arange(1 - self.history, 1)
+            rows, batch["valid"] = np.maximum(window, first), window >= first
+            before = split.action[rows - 1].astype(np.int8)
+            batch["previous_action"] = np.where(window > first, before, -1)
+        batch |= {"image": split.image[rows], "direction": split.direction[rows]}
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
 

@@ -70,7 +70,7 @@ class Network(nn.Module):
 
     def activity(self, batch: dict[str, Tensor], lesion: bool = False) -> Activity:
         """Every layer's activity. A lesion cuts the context off."""
-        h = [encode(batch, self.cardinalities, self.C.dtype).mul_(self.input_scale)]
+        h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
         gain = 0.0 if lesion else self.context_gain
         context = list(gain * batch["mission"].to(self.C.dtype) @ self.C.mT)
         *hidden, (last_weight, last_bias) = zip(self.W, self.b, strict=True)
