@@ -7,6 +7,7 @@ __all__ = ['Interval', 'success_interval', 'Paired', 'paired']
 
 # %% ../../nbs/outcomes/rates.ipynb #1917b57c
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,17 +20,14 @@ class Interval(NamedTuple):
     high: float
 
 
-def _z() -> float:
-    from scipy import special
-
-    return float(special.ndtri(0.975))
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def success_interval(rate: float, episodes: int) -> Interval:
     """Wilson's interval for a share of successes. It stays sensible at 0% and at 100%."""
     if not episodes:
         return Interval(math.nan, math.nan, math.nan)
-    z = _z()
+    z = _Z
     centre = rate * episodes + z**2 / 2
     half = z * math.sqrt(episodes * rate * (1 - rate) + z**2 / 4)
     low, high = ((centre + side * half) / (episodes + z**2) for side in (-1, 1))
@@ -71,7 +69,7 @@ def paired(first: Sequence[bool], second: Sequence[bool]) -> Paired:
         (losses + 1) / (count + 2),
         (wins - losses) / count,
     )
-    half = _z() * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    half = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return Paired(
         difference, max(-1.0, up - down - half), min(1.0, up - down + half), p, count, wins, losses
     )

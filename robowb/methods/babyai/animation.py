@@ -44,7 +44,7 @@ def animate(level: str, episode: Episode) -> bytes:
         for row, text in enumerate(mission):
             draw.text((4, line * row + 2), text, "black", font)
         draw.text((4, picture.height - line - 1), caption, "black", font)
-        pictures.append(picture)
+        pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
     buffer = io.BytesIO()
     times = [900, *[400] * (len(pictures) - 2), 1800]
     pictures[0].save(

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from ...engine.contexts import Evaluation
-from ...envs.babyai import Episode, Level
+from ...envs.babyai import Episode, Level, level_id
+from ...envs.babyai_speed import laid_out
 from ...envs.policies import Batch, Policy
 from ...envs.rollouts import roll_out
 from ...envs.seeds import FINAL_SEEDS
@@ -96,7 +97,7 @@ def final(
 ) -> tuple[dict[str, float], list[Episode]]:
     """The metrics with every control, and the episodes that the policy played with its mission."""
     env = Level(level)
-    missions = evaluation.map(lambda seed: env.reset(seed=seed)[0]["task"], seeds)
+    missions = evaluation.map(lambda seed: laid_out(level_id(level), seed).mission, seeds)
     others = dict(zip(seeds, [*missions[1:], missions[0]], strict=True))
     policies = {
         "policy": greedy_policy(net, vocabulary),

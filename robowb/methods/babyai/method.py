@@ -20,6 +20,7 @@ from ...base.values import at_least
 from ...engine.contexts import Evaluation, Step
 from ...engine.method import Method
 from ...engine.order import epoch_order
+from ...engine.terms import Total
 from ...envs.babyai import level_id
 from ...envs.seeds import FINAL_SEEDS
 from . import controls
@@ -28,6 +29,7 @@ from .collecting import collect
 from .demonstrations import CARDINALITIES, Demonstrations
 from .features import Rows
 from .network import Network
+from .packing import PackedRows
 from .predictor import fit_predictor
 from .result import predictor_report, reference_fields
 from .rules import Condition, updates
@@ -142,9 +144,9 @@ class BabyAI(Method):
                 f"rollouts is {self.rollouts}, but the data has only {len(seeds)} seeds."
             )
         self.demonstrations, self._seeds = demonstrations, seeds[: self.rollouts]
-        self._train = Rows(demonstrations.train, self.history)
-        self._validation = Rows(demonstrations.validation, self.history)
         cardinalities = [metadata[key] for key in CARDINALITIES]
+        self._train = PackedRows(demonstrations.train, self.history, cardinalities)
+        self._validation = Rows(demonstrations.validation, self.history)
         return {
             "level": level,
             "vocabulary": metadata["vocabulary"],
@@ -217,10 +219,13 @@ class BabyAI(Method):
     @torch.no_grad()
     def gradients(
         self, model: Network, batch: dict[str, Tensor], step: Step
-    ) -> tuple[dict[str, Tensor], dict[nn.Parameter, Tensor]]:
+    ) -> tuple[dict[str, Tensor | Total], dict[nn.Parameter, Tensor]]:
         """The condition's rule, in place of autograd."""
         activity, actions = model.activity(batch), batch["action"]
-        return _scores(activity.logits, actions), updates(model, self.condition, activity, actions)
+        scores = _scores(activity.logits, actions)
+        sums = nn.functional.pad(scores["loss"].double()[None], (0, 1), value=1) * len(actions)
+        found = updates(model, self.condition, activity, actions)
+        return scores | {"loss_and_examples": Total(sums)}, found
 
     def before_step(self, model: Network, step: Step) -> None:
         """Refit the predictor before each epoch. It is saved, so a continued run needs no refit."""
@@ -231,8 +236,7 @@ class BabyAI(Method):
 
     def after_step(self, model: Network, step: Step) -> None:
         """Record each epoch's mean loss."""
-        examples = len(self.indices(len(self._train), step))
-        model.epoch_loss += model.epoch_loss.new_tensor([step.values["loss"] * examples, examples])
+        model.epoch_loss += step.totals["loss_and_examples"]
         epoch, place = divmod(step.number + 1, self._epoch_steps(step.batch_size))
         if place == 0:
             total, examples = model.epoch_loss.tolist()
@@ -274,7 +278,7 @@ class BabyAI(Method):
 
 
 def _scores(logits: Tensor, actions: Tensor) -> dict[str, Tensor]:
-    accuracy = (logits.argmax(dim=1) == actions).float().mean()
+    accuracy = (logits.argmax(dim=1) == actions).mean(dtype=torch.float32)
     return {"loss": nn.functional.cross_entropy(logits, actions), "accuracy": accuracy}
 
 

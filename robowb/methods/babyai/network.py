@@ -25,6 +25,8 @@ class Activity:
     h: list[Tensor]
     context: list[Tensor]
     logits: Tensor
+    # For packed rows, the features that `h[0]` holds. The others are zero.
+    columns: Tensor | None
 
 
 class Network(nn.Module):
@@ -70,13 +72,17 @@ class Network(nn.Module):
 
     def activity(self, batch: dict[str, Tensor], lesion: bool = False) -> Activity:
         """Every layer's activity. A lesion cuts the context off."""
-        h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
-        gain = 0.0 if lesion else self.context_gain
-        context = list(gain * batch["mission"].to(self.C.dtype) @ self.C.mT)
-        *hidden, (last_weight, last_bias) = zip(self.W, self.b, strict=True)
-        for (weight, bias), c in zip(hidden, context, strict=True):
-            h.append(torch.tanh(nn.functional.linear(h[-1], weight, bias) + c))
-        return Activity(h, context, nn.functional.linear(h[-1], last_weight, last_bias))
+        (*weights, last_weight), (*biases, last_bias) = self.W.parameters(), self.b.parameters()
+        if (columns := batch.get("columns")) is None:
+            h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
+        else:
+            h = [batch["features"].to(self.C.dtype).mul_(self.input_scale)]
+            weights[0] = weights[0].index_select(1, columns)
+        mission = (0.0 if lesion else self.context_gain) * batch["mission"].to(self.C.dtype)
+        context = [nn.functional.linear(mission, C) for C in self.C.unbind()]
+        for weight, bias, c in zip(weights, biases, context, strict=True):
+            h.append(torch.addmm(c + bias, h[-1], weight.T).tanh_())
+        return Activity(h, context, nn.functional.linear(h[-1], last_weight, last_bias), columns)
 
     def forward(self, batch: dict[str, Tensor], lesion: bool = False) -> Tensor:
         """The logits of the seven actions."""
@@ -84,5 +90,5 @@ class Network(nn.Module):
 
     def predicted_apical(self, layer: int, h: Tensor) -> Tensor:
         """The apical activity that the predictor expects from the somatic activity `h`."""
-        P = self.P[layer]
-        return (h * P if P.ndim == 1 else h @ P.T) + self.P_bias[layer]
+        P, bias = self.P[layer], self.P_bias[layer]
+        return h * P + bias if P.ndim == 1 else nn.functional.linear(h, P, bias)

@@ -17,18 +17,19 @@ def fit_predictor(net: Network, neutral: dict[str, Tensor]) -> None:
     """Set `P`, `P_bias` and `predictor_fit` from a batch, by ridge regression in float64."""
     activity = net.activity(neutral)
     for layer in range(net.layers):
-        h, c = activity.h[layer + 1].double(), activity.context[layer].double()
-        dh, dc = h - h.mean(dim=0), c - c.mean(dim=0)
+        both = torch.cat([activity.h[layer + 1], activity.context[layer]], dim=1).double()
+        mean = both.mean(dim=0)
+        (mean_h, mean_c), (h, c) = mean.chunk(2), both.sub_(mean).chunk(2, dim=1)
+        hh, hc = (h.T @ both / len(h)).chunk(2, dim=1)
         if net.P.ndim == 2:
-            P = (dc * dh).mean(dim=0) / (dh.square().mean(dim=0) + 1e-6)
-            explained = h * P
+            P = torch.diag(hc.diagonal() / (hh.diagonal() + 1e-6))
         else:
-            ridge = 1e-4 * torch.eye(h.shape[1], dtype=h.dtype, device=h.device)
+            ridge = 1e-4 * torch.eye(len(hh), dtype=h.dtype, device=h.device)
             # The `_ex` form lets a diverged network's NaN through to the engine's own check.
-            P = torch.linalg.solve_ex(dh.T @ dh / len(h) + ridge, dh.T @ dc / len(h)).result.T
-            explained = h @ P.T
-        bias = (c - explained).mean(dim=0)
-        residual = (c - explained - bias).square().mean()
-        net.P[layer], net.P_bias[layer] = P, bias
-        net.predictor_fit[layer, 0] = 1 - residual / dc.square().mean()
-        net.predictor_fit[layer, 1] = (residual / c.square().mean()).sqrt()
+            P = torch.linalg.solve_ex(hh + ridge, hc).result.T
+        net.P[layer] = P.diagonal() if net.P.ndim == 2 else P
+        net.P_bias[layer] = mean_c - P @ mean_h
+        variance = torch.linalg.vector_norm(c).square() / c.numel()
+        residual = (variance - (P * (2 * hc.T - P @ hh)).sum(dim=1).mean()).clamp(min=0)
+        net.predictor_fit[layer, 0] = 1 - residual / variance
+        net.predictor_fit[layer, 1] = (residual / (variance + mean_c.square().mean())).sqrt()

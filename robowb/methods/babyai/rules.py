@@ -18,14 +18,10 @@ Condition = Literal["bp", "clean_kp", "raw_shared", "sdil"]
 
 
 def _signal(
-    net: Network, condition: Condition, layer: int, above: Tensor, activity: Activity
+    net: Network, condition: Condition, layer: int, teaching: Tensor, activity: Activity
 ) -> Tensor:
-    """What hidden layer `layer` learns from, given the error of the layer above it."""
-    if condition == "bp":
-        backpropagated: Tensor = above @ net.W[layer + 1]
-        return backpropagated
-    teaching: Tensor = above @ net.Q[layer]
-    if condition == "clean_kp":
+    """What hidden layer `layer` learns from, given the error that has come back to it."""
+    if condition in ("bp", "clean_kp"):
         return teaching
     apical = teaching + activity.context[layer]
     if condition == "raw_shared":
@@ -38,14 +34,19 @@ def updates(
     net: Network, condition: Condition, activity: Activity, actions: Tensor
 ) -> dict[nn.Parameter, Tensor]:
     """Each parameter's mean update over the batch, with the sign of a gradient."""
+    W, b, Q = [*net.W.parameters()], [*net.b.parameters()], [*net.Q.parameters()]
     logits, found = activity.logits.to(net.C.dtype), {}
-    error = nn.functional.one_hot(actions, logits.shape[1]) - logits.softmax(dim=1)
-    for layer in reversed(range(net.layers + 1)):
+    error = torch.zeros_like(logits).scatter_(1, actions[:, None], 1) - logits.softmax(dim=1)
+    for layer in reversed(range(len(W))):
         # Errors stay per example. Divided by the batch size, they would drown in the context.
-        found[net.W[layer]] = (error.T / -len(actions)) @ activity.h[layer]
-        found[net.b[layer]] = -error.mean(dim=0)
+        h, share = activity.h[layer], error / -len(actions)
+        found[W[layer]], found[b[layer]] = share.T @ h, share.sum(dim=0)
         if layer:
-            found[net.Q[layer - 1]] = found[net.W[layer]]
-            slope = 1 - activity.h[layer].square()
-            error = _signal(net, condition, layer - 1, error, activity) * slope
+            found[Q[layer - 1]] = found[W[layer]]
+            teaching = error @ (W[layer] if condition == "bp" else Q[layer - 1])
+            signal = _signal(net, condition, layer - 1, teaching, activity)
+            error = torch.ops.aten.tanh_backward(signal, h)  # signal · (1 − h²)
+    if activity.columns is not None:
+        whole = found[W[0]].new_zeros(W[0].shape)
+        found[W[0]] = whole.index_copy_(1, activity.columns, found[W[0]])
     return found
