@@ -136,6 +136,12 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, kind: str, saved: dict[
     for group, new in zip(optimizer.param_groups, built, strict=True):
         group |= {k: new[k] for k, text in new["built"].items() if text != group["built"].get(k)}
         group["built"] = new["built"]
+    # A fused optimiser needs its state laid out like the parameter, which may be channels-last.
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(parameter, Tensor) else ():
+            dense = isinstance(value, Tensor) and not value.is_sparse
+            if dense and value.shape == parameter.shape and not parameter.is_contiguous():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def frozen_weights(folder: Path) -> dict[str, Tensor]:

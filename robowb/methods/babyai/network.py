@@ -25,15 +25,15 @@ class Activity:
     h: list[Tensor]
     context: list[Tensor]
     logits: Tensor
-    # For packed rows, the features that `h[0]` holds. The others are zero.
-    columns: Tensor | None
+    # For packed rows, where `h[0]` has each of all features.
+    merged: Tensor | None
 
 
 class Network(nn.Module):
     """The policy, with its feedback weights and its predictor."""
 
     C: Tensor  # (layers, width, words)
-    P: Tensor  # (layers, width, width), or (layers, width) for one factor to each neuron
+    R: Tensor  # (layers, words, width), or (layers, width) for one factor to each neuron
     P_bias: Tensor  # (layers, width)
     predictor_fit: Tensor  # (layers, 2): R² and relative residual of the last fit
     epoch_loss: Tensor  # the summed loss and the examples of the epoch so far
@@ -64,8 +64,8 @@ class Network(nn.Module):
         self.b = nn.ParameterList(torch.zeros(size) for size in sizes[1:])
         self.Q = nn.ParameterList(normal(n, m) for m, n in itertools.pairwise(sizes[1:]))
         self.register_buffer("C", normal(layers, width, words))
-        each = (width,) if diagonal_predictor else (width, width)
-        self.register_buffer("P", torch.zeros(layers, *each))
+        each = (width,) if diagonal_predictor else (words, width)
+        self.register_buffer("R", torch.zeros(layers, *each))
         self.register_buffer("P_bias", torch.zeros(layers, width))
         self.register_buffer("predictor_fit", torch.zeros(layers, 2))
         self.register_buffer("epoch_loss", torch.zeros(2, dtype=torch.float64))
@@ -73,22 +73,28 @@ class Network(nn.Module):
     def activity(self, batch: dict[str, Tensor], lesion: bool = False) -> Activity:
         """Every layer's activity. A lesion cuts the context off."""
         (*weights, last_weight), (*biases, last_bias) = self.W.parameters(), self.b.parameters()
-        if (columns := batch.get("columns")) is None:
+        if (merged := batch.get("merged")) is None:
             h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
         else:
             h = [batch["features"].to(self.C.dtype).mul_(self.input_scale)]
-            weights[0] = weights[0].index_select(1, columns)
+            summed = weights[0].new_zeros(len(weights[0]), h[0].shape[1])
+            weights[0] = summed.index_add_(1, merged, weights[0])
         mission = (0.0 if lesion else self.context_gain) * batch["mission"].to(self.C.dtype)
         context = [nn.functional.linear(mission, C) for C in self.C.unbind()]
         for weight, bias, c in zip(weights, biases, context, strict=True):
             h.append(torch.addmm(c + bias, h[-1], weight.T).tanh_())
-        return Activity(h, context, nn.functional.linear(h[-1], last_weight, last_bias), columns)
+        return Activity(h, context, nn.functional.linear(h[-1], last_weight, last_bias), merged)
 
     def forward(self, batch: dict[str, Tensor], lesion: bool = False) -> Tensor:
         """The logits of the seven actions."""
         return self.activity(batch, lesion).logits
 
+    @property
+    def P(self) -> Tensor:
+        """The predictor's weights: (layers, width, width), or (layers, width)."""
+        return self.R if self.R.ndim == 2 else self.C @ self.R
+
     def predicted_apical(self, layer: int, h: Tensor) -> Tensor:
         """The apical activity that the predictor expects from the somatic activity `h`."""
-        P, bias = self.P[layer], self.P_bias[layer]
-        return h * P + bias if P.ndim == 1 else nn.functional.linear(h, P, bias)
+        R, bias = self.R[layer], self.P_bias[layer]
+        return h * R + bias if R.ndim == 1 else torch.addmm(bias, h @ R.T, self.C[layer].T)

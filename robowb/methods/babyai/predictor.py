@@ -6,30 +6,41 @@
 __all__ = ['fit_predictor']
 
 # %% ../../../nbs/methods/babyai/predictor.ipynb #e8043bfc
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from .network import Network
 
 # %% ../../../nbs/methods/babyai/predictor.ipynb #eb8619b3
+def _moments(net: Network, neutral: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each layer, the mean and the covariance of its activity and the mission side by side."""
+    mission = net.context_gain * neutral["mission"].double()
+    for h in net.activity(neutral).h[1:]:
+        both = torch.cat([h, mission], dim=1)
+        mean = both.mean(dim=0)
+        yield mean, both.sub_(mean).T @ both / len(both)
+
+
 @torch.no_grad()
 def fit_predictor(net: Network, neutral: dict[str, Tensor]) -> None:
-    """Set `P`, `P_bias` and `predictor_fit` from a batch, by ridge regression in float64."""
-    activity = net.activity(neutral)
-    for layer in range(net.layers):
-        both = torch.cat([activity.h[layer + 1], activity.context[layer]], dim=1).double()
-        mean = both.mean(dim=0)
-        (mean_h, mean_c), (h, c) = mean.chunk(2), both.sub_(mean).chunk(2, dim=1)
-        hh, hc = (h.T @ both / len(h)).chunk(2, dim=1)
-        if net.P.ndim == 2:
-            P = torch.diag(hc.diagonal() / (hh.diagonal() + 1e-6))
+    """Set `R`, `P_bias` and `predictor_fit` from a batch, by ridge regression in float64."""
+    for layer, (mean, covariance) in enumerate(_moments(net, neutral)):
+        C = net.C[layer].double()
+        h, m = slice(len(C)), slice(len(C), None)
+        hh, hm, mean_c = covariance[h, h], covariance[h, m], C @ mean[m]
+        if net.R.ndim == 2:
+            R = (hm * C).sum(dim=1) / (hh.diagonal() + 1e-6)
+            P = R.diag()
         else:
-            ridge = 1e-4 * torch.eye(len(hh), dtype=h.dtype, device=h.device)
+            ridge = 1e-4 * torch.eye(len(C), dtype=C.dtype, device=C.device)
             # The `_ex` form lets a diverged network's NaN through to the engine's own check.
-            P = torch.linalg.solve_ex(hh + ridge, hc).result.T
-        net.P[layer] = P.diagonal() if net.P.ndim == 2 else P
-        net.P_bias[layer] = mean_c - P @ mean_h
-        variance = torch.linalg.vector_norm(c).square() / c.numel()
-        residual = (variance - (P * (2 * hc.T - P @ hh)).sum(dim=1).mean()).clamp(min=0)
+            R = torch.linalg.solve_ex(hh + ridge, hm).result.T
+            P = C @ R
+        net.R[layer], net.P_bias[layer] = R, mean_c - P @ mean[h]
+
+        variance = (C @ covariance[m, m] * C).sum() / len(C)
+        residual = (variance - (P * (2 * C @ hm.T - P @ hh)).sum() / len(C)).clamp(min=0)
         net.predictor_fit[layer, 0] = 1 - residual / variance
         net.predictor_fit[layer, 1] = (residual / (variance + mean_c.square().mean())).sqrt()

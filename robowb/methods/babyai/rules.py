@@ -46,7 +46,6 @@ def updates(
             teaching = error @ (W[layer] if condition == "bp" else Q[layer - 1])
             signal = _signal(net, condition, layer - 1, teaching, activity)
             error = torch.ops.aten.tanh_backward(signal, h)  # signal · (1 − h²)
-    if activity.columns is not None:
-        whole = found[W[0]].new_zeros(W[0].shape)
-        found[W[0]] = whole.index_copy_(1, activity.columns, found[W[0]])
+    if activity.merged is not None:
+        found[W[0]] = found[W[0]].index_select(1, activity.merged)
     return found
