@@ -25,7 +25,7 @@ class Experiment:
         self.about = json.loads(self.arrays["metadata_json"].item())
         self.sizes = [self.about[f"{kind}_cardinality"] for kind in ("object", "color", "state")]
         self.W, self.b, self.Q = (
-            [values.clone() for name, values in start.items() if name.startswith(f"{family}.")]
+            [own.clone() for k, own in start.items() if k.startswith(f"{family}.")]
             for family in "WbQ"
         )
         self.C = start["C"]
@@ -51,13 +51,16 @@ class Experiment:
         return h, context, F.linear(h[-1], self.W[-1], self.b[-1])
 
     def predictors(self) -> list[tuple[Tensor, Tensor]]:
+        """Also notes each layer's R² and relative residual in `fits`."""
         (_, *activity), context, _ = self.forward(*self.rows("train", slice(NEUTRAL_ROWS))[:2])
-        fitted = []
+        fitted, self.fits = [], []
         for h, c in zip(map(Tensor.double, activity), map(Tensor.double, context), strict=True):
             dh, dc = h - h.mean(0), c - c.mean(0)
             ridge = 1e-4 * torch.eye(h.shape[1])
             P = torch.linalg.solve(dh.T @ dh / len(h) + ridge, dh.T @ dc / len(h)).T
             fitted.append((P.float(), (c.mean(0) - P @ h.mean(0)).float()))
+            left = (dc - dh @ P.T).square().mean()
+            self.fits.append((1 - left / dc.square().mean(), (left / c.square().mean()).sqrt()))
         return fitted
 
     def train(self, epochs: Iterable[Sequence[Any]]) -> list[float]:

@@ -32,32 +32,34 @@ def greedy_policy(
 ) -> Policy:
     """Takes the likeliest action. `missions` replaces each seed's own mission."""
 
-    def policy(batch: Batch) -> list[int]:
-        episodes, images = [], batch["images"]["image"][:, -1].permute(0, 2, 3, 1).numpy()
-        for memory, seed, task, image, state in zip(
-            batch["memory"],
-            batch["seed"].tolist(),
-            batch["task"],
-            images,
-            batch["state"][:, -1].numpy(),
-            strict=True,
-        ):
-            episodes.append(memory.setdefault("episode", Episode(seed, task)))
-            episodes[-1].see(image, state)
+    def likeliest(episodes: Sequence[Episode]) -> list[int]:
         inputs = latest_frames(episodes, net.history)
-        inputs["mission"] = torch.from_numpy(
-            bag_of_words(
-                [missions[e.seed] if missions else e.mission for e in episodes], vocabulary
+        told = [missions[e.seed] if missions else e.mission for e in episodes]
+        inputs["mission"] = torch.from_numpy(bag_of_words(told, vocabulary))
+        logits = net({name: values.to(net.C.device) for name, values in inputs.items()}, lesion)
+        return list(logits.argmax(dim=1).tolist())
+
+    def policy(batch: Batch) -> list[int]:
+        images, states = batch["images"]["image"][:, -1].permute(0, 2, 3, 1), batch["state"][:, -1]
+        seen = zip(
+            batch["seed"].tolist(), batch["task"], images.numpy(), states.numpy(), strict=True
+        )
+        for memory, (seed, task, image, state) in zip(batch["memory"], seen, strict=True):
+            if not memory:
+                memory.update(episode=Episode(seed, task), chosen={})
+            (episode := memory["episode"]).see(image, state)
+            # Most steps are a failing episode's, which goes in circles. Without history, what it
+            # has seen before needs no second look.
+            again = net.history == 1
+            memory["now"] = (
+                (image.tobytes(), episode.directions[-1]) if again else len(episode.images)
             )
-        )
-        actions = (
-            net({name: values.to(net.C.device) for name, values in inputs.items()}, lesion)
-            .argmax(dim=1)
-            .tolist()
-        )
-        for episode, action in zip(episodes, actions, strict=True):
-            episode.actions.append(action)
-        return list(actions)
+        if new := [own for own in batch["memory"] if own["now"] not in own["chosen"]]:
+            for own, action in zip(new, likeliest([own["episode"] for own in new]), strict=True):
+                own["chosen"][own["now"]] = action
+        for own in batch["memory"]:
+            own["episode"].actions.append(own["chosen"][own["now"]])
+        return [own["episode"].actions[-1] for own in batch["memory"]]
 
     return policy
 

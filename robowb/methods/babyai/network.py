@@ -78,7 +78,7 @@ class Network(nn.Module):
         else:
             h = [batch["features"].to(self.C.dtype).mul_(self.input_scale)]
             summed = weights[0].new_zeros(len(weights[0]), h[0].shape[1])
-            weights[0] = summed.index_add_(1, merged, weights[0])
+            weights[0] = summed.scatter_add_(1, merged.expand_as(weights[0]), weights[0])
         mission = (0.0 if lesion else self.context_gain) * batch["mission"].to(self.C.dtype)
         context = [nn.functional.linear(mission, C) for C in self.C.unbind()]
         for weight, bias, c in zip(weights, biases, context, strict=True):

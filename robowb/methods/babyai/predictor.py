@@ -20,7 +20,11 @@ def _moments(net: Network, neutral: dict[str, Tensor]) -> Iterator[tuple[Tensor,
     for h in net.activity(neutral).h[1:]:
         both = torch.cat([h, mission], dim=1)
         mean = both.mean(dim=0)
-        yield mean, both.sub_(mean).T @ both / len(both)
+        # The covariance is symmetric, so one of its quarters needs no product of its own.
+        left, right = both.sub_(mean).chunk(2, dim=1)
+        top = left.T @ both
+        bottom = torch.cat([top[:, len(top) :].T, right.T @ right], dim=1)
+        yield mean, torch.cat([top, bottom]) / len(both)
 
 
 @torch.no_grad()
