@@ -159,7 +159,7 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
 
         refresh()
         if in_notebook():
-            from robowb.analysis.summary import live_curves
+            from robowb.analysis.live import live_curves
 
             # Nobody watches the cells of a notebook that `robowb run` executes.
             draw = stack.enter_context(live_curves(run, redraw=current_job() is None))

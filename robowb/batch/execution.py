@@ -97,12 +97,18 @@ class Execution:
         self._ended = threading.Event()
         threading.Thread(target=self._execute, daemon=True).start()
 
+    def _asks_for_ranks(self) -> bool:
+        values = self._notebook.defaults | dict(self._parameters)
+        return values.get("launcher") == "torchrun" or values.get("nproc") not in (None, 1)
+
     def _manager_class(self) -> type[AsyncKernelManager]:
         execution, folder = self, self._folder
         # JupyterLab starts a kernel in the notebook's folder, where its modules are found.
-        beside = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
+        first = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
+        if self._asks_for_ranks():
+            first += ";__import__('robowb.base.torchrun').base.torchrun.stand_by()"
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        argv += ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={beside}"]
+        argv += ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={first}"]
         spec = KernelSpec(argv=argv, language="python")
 
         class Manager(AsyncKernelManager):

@@ -11,7 +11,6 @@ import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +18,9 @@ from pathlib import Path
 from ..base.files import read_json
 from ..base.job import JOB_VARIABLE
 from ..base.locks import private_folder
-from ..base.processes import kept_from_forks, kill_family
+from ..base.processes import kill_family
 from ..base.stopping import StopRequest
+from ..base.torchrun import torchrun
 from .meeting import Meeting
 from .pulse import Pulse
 from .shipping import Parcel
@@ -42,9 +42,9 @@ def _rendezvous(exchange: Path, meeting: Meeting | None) -> list[str]:
     ]
 
 
-def _command(exchange: Path, ranks: int, meeting: Meeting | None) -> list[str]:
+def _arguments(exchange: Path, ranks: int, meeting: Meeting | None) -> list[str]:
     return [
-        *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        f"--nproc-per-node={ranks}",
         *_rendezvous(exchange, meeting),
         *(f"--log-dir={exchange}/torchrun", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"),
         *("--no-python", sys.executable, "-P", "-u"),
@@ -77,30 +77,20 @@ def launch(
 ) -> None:
     """Run this node's ranks until they end. Raises `Abandoned` for a stop that left no record."""
     name = f"torchrun_{meeting.node}.log" if meeting and meeting.node else "torchrun.log"
-    with private_folder("ranks") as exchange, (task.path / "logs" / name).open("ab") as log:
+    log = task.path / "logs" / name
+    with private_folder("ranks") as exchange:
         (exchange / "task").write_bytes(pickle.dumps(task))
         (exchange / "parcel").write_bytes(pickle.dumps(parcel))
         ranks = (task.options.nproc or 1) // task.options.nodes
         pulses = [Pulse(exchange / f"pulse_{rank}") for rank in range(ranks)]
-        with subprocess.Popen(
-            _command(exchange, ranks, meeting),
-            env=_environment(exchange, task),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        ) as torchrun:
-            assert torchrun.stdin is not None
+        arguments = _arguments(exchange, ranks, meeting)
+        with torchrun(arguments, _environment(exchange, task), log) as process:
             try:
-                shared = meeting.reporting() if meeting else contextlib.nullcontext()
-                with kept_from_forks(torchrun.stdin.fileno()), shared:
-                    watch = Supervisor(
-                        task, exchange, torchrun, pulses, stop, Path(log.name), meeting
-                    )
-                    watch.run(on_status)
+                with meeting.reporting() if meeting else contextlib.nullcontext():
+                    Supervisor(task, exchange, process, pulses, stop, log, meeting).run(on_status)
             finally:
-                if torchrun.poll() is None:
-                    kill_family(torchrun.pid)
+                if process.poll() is None:
+                    kill_family(process.pid)
                 # Each rank leads a process group, with its loader workers and simulators.
                 for pid in filter(None, (pulse.pid for pulse in pulses)):
                     kill_family(pid)

@@ -37,13 +37,15 @@ class Loop:
         self.task, self.learner, self.stop, saved = task, learner, stop, {}
         self.done = self._first = task.start or 0
         self._step_seconds, self._unread = 0.0, collections.deque[Update]()
+        # The first optimiser imports much of torch. All ranks do that now, and not one by one.
+        optimizer = learner.optimizer
         with loading_beside_data(learner.model, training=True):
             if task.start is not None:
                 folder, frozen = (
                     checkpoint_folder(task.path, task.start),
                     task.contract.get("frozen_weights"),
                 )
-                saved = load_state(folder, learner.model, learner.optimizer, frozen)
+                saved = load_state(folder, learner.model, optimizer, frozen)
             elif task.options.init_from:
                 take_weights(learner.model, Path(task.options.init_from))
         kinds = {row["kind"] for row in last_rows(task.path / "metrics.jsonl", self.done)}
