@@ -6,7 +6,7 @@ KILLS ?= 40
 SEED ?= 0
 B ?= loader
 
-.PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test bench
+.PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test gpu-check bench
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -54,6 +54,9 @@ chaos: setup ## kill a run KILLS times at random moments, and check that it ends
 
 slurm-test: dev ## the tests of Slurm jobs, beside a Slurm of their own; needs root
 	scripts/with_slurm.sh $(BIN)/pytest -m slurm
+
+gpu-check: dev ## the CUDA tests, and each method's reference model with its speed and memory
+	@$(BIN)/pytest -q -m gpu; tests=$$?; $(BIN)/python scripts/gpu_check.py && exit $$tests
 
 bench: setup ## run benchmarks/B.py beside its peer; the last line is JSON
 	@scripts/setup.sh peers

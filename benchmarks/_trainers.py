@@ -6,6 +6,7 @@ each rank, and log the loss every 10 steps. Only robowb has guards.
 
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _turns import STEADY
 from torch import Tensor, nn
 
 import robowb
@@ -124,7 +126,7 @@ def command(who: str, size: int, ranks: int) -> list[str]:
 
 def batch_for(milliseconds: float) -> int:
     """The samples with which a bare step on one thread takes this long."""
-    said = subprocess.check_output(command("calibrate", round(milliseconds * 1000), 1))
+    said = subprocess.check_output(command("calibrate", round(milliseconds * 1000), 1), env=os.environ | STEADY)
     return int(said)
 
 
@@ -133,13 +135,13 @@ def calibrate(microseconds: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(6):
         times = []
-        for _ in range(9):
+        for _ in range(max(9, 500_000 // microseconds)):
             began = time.perf_counter()
             optimizer.zero_grad()
             nn.functional.mse_loss(model(x[:size].clone()), y[:size]).backward()
             optimizer.step()
             times.append(time.perf_counter() - began)
-        size = max(2, min(ROWS // 2, round(size * microseconds / 1e6 / min(times))))
+        size = max(2, min(ROWS // 2, round(size * microseconds / 1e6 / statistics.median(times))))
     print(size)
 
 

@@ -1,23 +1,28 @@
-"""Training programs that take turns on the machine, so that a round needs no start-up.
+"""Training programs that take turns on the machine, in slices of a tenth of a second.
 
-All but one are suspended, with every process that they have started. So a launcher's polling is
-paid for by its own ranks alone.
+A shared machine's speed changes from second to second, by far more than the differences sought. In
+such short turns, it changes alike for all. All but one program are suspended, with every process
+that they have started, so a launcher's polling is paid for by its own ranks alone. What a program
+does by the clock, such as to write its status, comes more often for each step than it would alone.
 """
 
 import contextlib
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import psutil
 
+TURN = 0.1
 # Whether glibc hands freed activations back to the system depends on the heap's layout, and moves
 # a step by several percent. Here it never does, for any contender.
-_STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**33), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**33), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _LOCAL = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -28,31 +33,54 @@ class Contender:
         folder.mkdir()
         self._ticks, self._log = folder / "ticks", folder / "log"
         self._ticks.touch()
+        self.family: list[psutil.Process] = []
+        self._turns: list[tuple[float, float]] = []
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                command, cwd=folder, stdout=log, stderr=log, env=os.environ | _STEADY | _LOCAL
+                command, cwd=folder, stdout=log, stderr=log, env=os.environ | STEADY | _LOCAL
             )
 
     def signal(self, number: int) -> None:
-        if self._process.poll() is None:
+        for process in self.family:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+    def find_family(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
             first = psutil.Process(self._process.pid)
-            for process in [first, *first.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
+            self.family = [first, *first.children(recursive=True)]
 
     def ticks(self) -> list[list[float]]:
         if self._process.poll() is not None:
             raise SystemExit(f"A contender has ended:\n{self._log.read_text()[-3000:]}")
         return [list(map(float, line.split())) for line in self._ticks.read_text().split("\n")[:-1]]
 
-    def steps_per_second(self, seconds: float) -> float:
-        """Take a turn. The step that was cut in two and the one after it do not count."""
-        before = len(self.ticks())
+    def take_turn(self) -> None:
+        began = time.perf_counter()
         self.signal(signal.SIGCONT)
-        time.sleep(seconds)
+        time.sleep(TURN)
         self.signal(signal.SIGSTOP)
-        times = [tick[0] for tick in self.ticks()[before + 2 :]]
-        return (len(times) - 1) / (times[-1] - times[0])
+        self._turns.append((began, time.perf_counter()))
+
+    def steps_per_second(self) -> float:
+        """Over the turns since the last call, from their first tick to their last."""
+        turns, self._turns = np.array(self._turns), []
+        ticks = np.array([tick[0] for tick in self.ticks() if tick[0] > turns[0, 0]])
+        first, last = (np.clip(tick - turns[:, 0], 0, np.diff(turns)[:, 0]) for tick in ticks[[0, -1]])
+        return float((len(ticks) - 1) / (last - first).sum())
+
+
+def rates(ready: Mapping[str, Contender], rounds: int, turns: int) -> dict[str, list[float]]:
+    """Each contender's steps a second in each round of so many turns, in a shuffled order."""
+    found, order, rng = {name: list[float]() for name in ready}, [*ready.values()], random.Random(0)
+    for _ in range(rounds):
+        for _ in range(turns):
+            rng.shuffle(order)
+            for contender in order:
+                contender.take_turn()
+        for name, contender in ready.items():
+            found[name].append(contender.steps_per_second())
+    return found
 
 
 @contextlib.contextmanager
@@ -62,7 +90,9 @@ def warmed_up(command: Sequence[str], folder: Path, steps: int) -> Iterator[Cont
     try:
         while len(contender.ticks()) <= steps:
             time.sleep(0.2)
+        contender.find_family()
         contender.signal(signal.SIGSTOP)
         yield contender
     finally:
+        contender.find_family()
         contender.signal(signal.SIGKILL)

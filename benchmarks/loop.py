@@ -5,21 +5,20 @@ ranks, each has that batch, and the peers use DistributedDataParallel.
 """
 
 import contextlib
-import functools
 import math
 import tempfile
 from pathlib import Path
 
-from _rounds import alternate, conclude, middle, ratios, spread
+from _rounds import conclude, middle, ratios, spread
 from _trainers import COMPARED_AT, batch_for, command
-from _turns import warmed_up
+from _turns import rates, warmed_up
 
-CONTENDERS, ROUNDS = ("ours", "bare", "lightning", "deterministic"), 16
-#: For a step of so many milliseconds, the seconds of a turn.
-TURNS = {1: 0.5, 10: 1.0, 100: 1.6}
+CONTENDERS, ROUNDS = ("ours", "bare", "lightning", "deterministic"), 9
+#: For a step of so many milliseconds, each contender's turns in a round.
+TURNS = {1: 8, 10: 20, 100: 40}
 
 
-def race(size: int, ranks: int, seconds: float) -> dict[str, list[float]]:
+def race(size: int, ranks: int, turns: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         ready = {
             who: running.enter_context(
@@ -30,27 +29,26 @@ def race(size: int, ranks: int, seconds: float) -> dict[str, list[float]]:
         losses = {who: own.ticks()[COMPARED_AT][1] for who, own in ready.items()}
         if not all(math.isclose(loss, losses["bare"], rel_tol=1e-4) for loss in losses.values()):
             raise SystemExit(f"The trainers do not reach the same loss: {losses}.")
-        turns = {k: functools.partial(own.steps_per_second, seconds) for k, own in ready.items()}
-        return alternate(turns, ROUNDS)
+        return rates(ready, ROUNDS, turns)
 
 
 def main() -> None:
     cases = {}
-    for milliseconds, seconds in TURNS.items():
+    for milliseconds, turns in TURNS.items():
         size = batch_for(milliseconds)
         for ranks in (1, 2):
-            rates, name = race(size, ranks, seconds), f"{milliseconds} ms, {ranks} rank(s)"
+            found, name = race(size, ranks, turns), f"{milliseconds} ms, {ranks} rank(s)"
             against = {
-                "to_bare": ratios(rates["ours"], rates["bare"]),
-                "to_lightning": ratios(rates["ours"], rates["lightning"]),
-                "deterministic_to_ours": ratios(rates["deterministic"], rates["ours"]),
+                "to_bare": ratios(found["ours"], found["bare"]),
+                "to_lightning": ratios(found["ours"], found["lightning"]),
+                "deterministic_to_ours": ratios(found["deterministic"], found["ours"]),
             }
-            pairs = zip(rates["ours"], rates["bare"], strict=True)
+            pairs = zip(found["ours"], found["bare"], strict=True)
             overhead = {"overhead_ms": [1000 / ours - 1000 / bare for ours, bare in pairs]}
             print(f"{name}, {size} samples each: steps a second, and ratios")
-            for label, values in (rates | against | overhead).items():
+            for label, values in (found | against | overhead).items():
                 print(f"  {label:22} {spread(values)}", flush=True)
-            cases[name] = {k: middle(v) for k, v in (rates | against | overhead).items()}
+            cases[name] = {k: middle(v) for k, v in (found | against | overhead).items()}
     judged = [case for name, case in cases.items() if not name.startswith("1 ms")]
     worst = min(judged, key=lambda case: case["to_bare"])
     conclude(worst["ours"], worst["bare"], "steps/s", worst["to_bare"], cases=cases)

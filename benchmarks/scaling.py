@@ -14,7 +14,7 @@ from pathlib import Path
 from _notebooks import timed, write_notebook
 from _rounds import alternate, conclude, middle, ratios, spread
 from _trainers import COMPARED_AT, batch_for, command
-from _turns import warmed_up
+from _turns import rates, warmed_up
 
 import robowb
 
@@ -58,9 +58,8 @@ def speedups() -> dict[str, list[float]]:
         losses = [own.ticks()[COMPARED_AT][1] for own in ready.values()]
         if not all(math.isclose(loss, losses[0], rel_tol=0.05) for loss in losses):
             raise SystemExit(f"The trainers do not reach the same loss: {losses}.")
-        turns = {name: functools.partial(own.steps_per_second, 2.5) for name, own in ready.items()}
-        rates = alternate(turns, rounds=12)
-    return {who: ratios(rates[f"{who} 2"], rates[f"{who} 1"]) for who in ("ours", "bare")}
+        found = rates(ready, rounds=9, turns=30)
+    return {who: ratios(found[f"{who} 2"], found[f"{who} 1"]) for who in ("ours", "bare")}
 
 
 def costs(steps: int) -> dict[str, float]:

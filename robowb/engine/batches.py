@@ -148,7 +148,6 @@ class Batches(Dataset[Batch]):
     key: tuple[int | str, ...]
 
     def __getitem__(self, number: int) -> Batch:
-        seed_all(*self.key, "indices", number)
         indices = as_array(self.indices(number)).astype(np.int64)
         if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")

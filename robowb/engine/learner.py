@@ -109,7 +109,7 @@ class Learner:
         self.data, self.method, self.options, self.ranks = prepared, prepared.method, options, ranks
         self.model, self._memory = new_model(self.method, options.seed), dict[Any, Any]()
         # A gradient, and for the default AdamW two moments. Another optimiser's state is unknown.
-        usual = type(self.method).build_optimizer is Method.build_optimizer
+        self._usual_optimizer = usual = type(self.method).build_optimizer is Method.build_optimizer
         check_gpu(self.model, (3 if usual else 1) if training else 0, options, ranks.device)
         self.model.to(ranks.device)
         # The seed makes the ranks agree, unless `build_model` uses a generator of its own.
@@ -153,7 +153,13 @@ class Learner:
 
         def indices(number: int) -> Any:
             step = self.step_at(number)
-            if isinstance(data.data, Sampled) and type(self.method).indices is Method.indices:
+            usual, sampled = (
+                type(self.method).indices is Method.indices,
+                isinstance(data.data, Sampled),
+            )
+            if sampled or not usual:
+                seed_all(step.seed, "train", "indices", number)
+            if sampled and usual:
                 return data.data.indices(step.seed, step.number, step.batch_size)
             return self.method.indices(data.size, step)
 
@@ -194,13 +200,15 @@ class Learner:
                     self.ranks.copy_from_first(buffers.originals)
         if options.clip:
             nn.utils.clip_grads_with_norm_(trained, options.clip, norm)
-        seed_all(step.seed, "update", step.number)
+        hooked = type(method).after_step is not Method.after_step
+        if hooked or not self._usual_optimizer:
+            seed_all(step.seed, "update", step.number)
         optimizer.step()
 
-        with torch.no_grad():
-            method.after_step(
-                model, dataclasses.replace(step, values=update, totals=outcome.totals)
-            )
+        if hooked:
+            with torch.no_grad():
+                told = dataclasses.replace(step, values=update, totals=outcome.totals)
+                method.after_step(model, told)
         return update
 
     def diverged(self, update: Update, batch: Batch | None = None) -> Diverged:

@@ -7,7 +7,6 @@ __all__ = ['Forward', 'Outcome', 'Pass']
 
 # %% ../../nbs/engine/passes.ipynb #22e41c2e
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,9 +76,11 @@ class Pass:
         """What the pass's randomness follows from, beside the batch and the shard."""
         return self.step.seed, "train" if self.step.training else "validation"
 
-    def _autocast(self) -> torch.autocast:
-        wanted = self.options.precision == "bf16"
-        return torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=wanted)
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        wanted, kind = self.options.precision == "bf16", self.ranks.device.type
+        if not (wanted or torch.is_autocast_enabled(kind)):
+            return contextlib.nullcontext()
+        return torch.autocast(kind, torch.bfloat16, enabled=wanted)
 
     def _talking(self) -> contextlib.AbstractContextManager[None]:
         counted = self.step.training and self.ranks.size > 1
@@ -100,7 +101,7 @@ class Pass:
         """One shard's forward pass, on copies of the buffers."""
         seed_all(*self.key, number, shard)
         self.buffers.install_copies()
-        step, samples = dataclasses.replace(self.step, shard=shard), batch.shards[shard]
+        step, samples = Step(**vars(self.step) | {"shard": shard}), batch.shards[shard]
         with self._autocast():
             if step.training:
                 returned, updates = self.hook(self.model, samples, step)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,8 +61,7 @@ class ShardLosses:
         """The terms' sums and counts, without reading them from the device."""
         numbers: list[Tensor | float] = []
         for term in self.terms.values():
-            value = term.value.detach()
-            wide = value.double() if device.type != "cpu" else value.item()
+            wide = term.value.item() if device.type == "cpu" else term.value.detach().double()
             numbers += [wide * self.size, self.size] if term.count is None else [wide, term.count]
         return Scores({k: term.weight for k, term in self.terms.items()}, _table(numbers, device))
 
@@ -69,8 +69,12 @@ class ShardLosses:
 def _table(numbers: Sequence[Tensor | float], device: torch.device) -> Tensor:
     """Numbers in rows of two. To fill a tensor on a GPU needs no wait, as a copy to it would."""
     if device.type == "cpu" or not numbers:
-        wide = [float(number) for number in numbers]
-        return torch.tensor(wide, dtype=torch.float64, device=device).view(-1, 2)
+        wide = np.array([float(number) for number in numbers]).reshape(-1, 2)
+        return (
+            torch.from_numpy(wide)
+            if device.type == "cpu"
+            else torch.empty(0, 2, dtype=torch.float64, device=device)
+        )
     return torch.stack(
         [
             number.double().reshape(())
@@ -97,7 +101,7 @@ def sort_losses(returned: Losses, size: int, hook: str = "loss") -> ShardLosses:
                     f"{hook}() gave {type(term.value).__name__} for {name!r}. Return a tensor, "
                     'or a dict such as {"loss": loss, "accuracy": accuracy}.'
                 )
-            value = torch.as_tensor(term.value)
+            value = term.value if isinstance(term.value, Tensor) else torch.as_tensor(term.value)
             if value.numel() != 1:
                 raise BadInput(
                     f"{hook}() gave {name!r} the shape {tuple(value.shape)}, and it must be one "
@@ -109,7 +113,9 @@ def sort_losses(returned: Losses, size: int, hook: str = "loss") -> ShardLosses:
                     'To minimise it, call it "loss" or wrap it in robowb.Term. '
                     "To only log it, .detach() it."
                 )
-            losses.terms[name] = Term(value.reshape(()), term.count, term.weight)
+            losses.terms[name] = Term(
+                value.reshape(()) if value.ndim else value, term.count, term.weight
+            )
     return losses
 
 # %% ../../nbs/engine/terms.ipynb #1835c845

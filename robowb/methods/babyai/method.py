@@ -81,6 +81,7 @@ class BabyAI(Method):
     # The data's content is in the contract, so how it was named or collected need not be.
     outside_contract = ("preset", "data", "epochs", "stage", *_COLLECTING)
     divergence_is_result = True
+    revision = 2
     best_metric = "rollout_success"
 
     preset: str = "cpu"
