@@ -126,7 +126,9 @@ def command(who: str, size: int, ranks: int) -> list[str]:
 
 def batch_for(milliseconds: float) -> int:
     """The samples with which a bare step on one thread takes this long."""
-    said = subprocess.check_output(command("calibrate", round(milliseconds * 1000), 1), env=os.environ | STEADY)
+    said = subprocess.check_output(
+        command("calibrate", round(milliseconds * 1000), 1), env=os.environ | STEADY
+    )
     return int(said)
 
 

@@ -66,7 +66,9 @@ class Contender:
         """Over the turns since the last call, from their first tick to their last."""
         turns, self._turns = np.array(self._turns), []
         ticks = np.array([tick[0] for tick in self.ticks() if tick[0] > turns[0, 0]])
-        first, last = (np.clip(tick - turns[:, 0], 0, np.diff(turns)[:, 0]) for tick in ticks[[0, -1]])
+        first, last = (
+            np.clip(tick - turns[:, 0], 0, np.diff(turns)[:, 0]) for tick in ticks[[0, -1]]
+        )
         return float((len(ticks) - 1) / (last - first).sum())
 
 

@@ -1,11 +1,15 @@
-"""Training steps on torch's fake CUDA tensors, which have a shape and a device, and no values.
+"""Training steps on torch's fake tensors, which have a shape and a device, and no values.
 
 An operation on tensors of two devices fails as it would on a GPU. One that needs values is a place
-where the CPU would wait for the GPU: it is noted, and gets a made-up answer.
+where the CPU would wait for the GPU, and is noted. To answer it, whatever follows from the batch
+alone is also computed on the CPU. The rest gets a made-up answer. Without a driver,
+torch runs no autograd on CUDA, so the device is a backend of our own. What is done only for the
+device type "cuda" is therefore not checked.
 """
 
 import collections
 import contextlib
+import functools
 import traceback
 from typing import Any
 
@@ -13,6 +17,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils import backend_registration as backends
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robowb
@@ -22,15 +27,57 @@ from robowb.engine.planning import options_for_machine
 from robowb.engine.prepared import Prepared
 from robowb.engine.ranks import Ranks
 
-aten, GPU = torch.ops.aten, torch.device("cuda", 0)
+aten = torch.ops.aten
+
+
+class _Backend(backends._DummyBackendModule):
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.bfloat16]
+
+
+@functools.cache
+def fake_device() -> torch.device:
+    """It stays registered for as long as the process lives."""
+    backends._setup_privateuseone_for_python_backend("fakegpu", _Backend())
+    # Else `torch.tensor(..., device=...)` would go past the dispatcher.
+    torch._C._set_only_lift_cpu_tensors(True)
+    return torch.device("fakegpu", 0)
+
+
+def _is_fake(value: Any) -> bool:
+    device = value.device if isinstance(value, Tensor) else value
+    return isinstance(device, torch.device) and device.type == fake_device().type
 
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype == torch.bool
 
 
-def _all_true(mask: Tensor) -> list[Tensor]:
-    return [mask.new_zeros(mask.numel(), dtype=torch.long) for _ in range(mask.ndim)]
+def _twin(value: Any) -> Any:
+    """The same on the CPU. A fake tensor may have none, and is then left as it is."""
+    if not _is_fake(value):
+        return value
+    return getattr(value, "twin", value) if isinstance(value, Tensor) else torch.device("cpu")
+
+
+def _read(tensor: Tensor) -> Tensor:
+    known: Tensor = _twin(tensor)
+    return torch.ones(tensor.shape, dtype=tensor.dtype) if _is_fake(known) else known
+
+
+def _is_download(func: Any, args: Any, kwargs: Any) -> bool:
+    return func is aten._to_copy.default and not _is_fake(kwargs.get("device") or args[0])
+
+
+def _waits(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is aten._to_copy.default:
+        uploads = not _is_fake(args[0]) and not kwargs.get("non_blocking")
+        return uploads or _is_download(func, args, kwargs)
+    if func is aten.copy_.default:
+        return args[0].device != args[1].device and not any(args[2:])
+    if func is aten.index.Tensor:
+        return any(own is not None and (_is_mask(own) or not _is_fake(own)) for own in args[1])
+    return func is aten._local_scalar_dense.default or torch.Tag.dynamic_output_shape in func.tags
 
 
 class Waits(TorchDispatchMode):
@@ -38,28 +85,49 @@ class Waits(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.places = collections.Counter[str]()
+        self.places, self.computes = collections.Counter[str](), False
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def _note(self) -> None:
         frames = traceback.extract_stack()
         own = [f for f in frames if "/torch/" not in f.filename and f.filename != __file__][-1]
         self.places[f"{'/'.join(own.filename.split('/')[-2:])}:{own.lineno}"] += 1
 
+    def _uploaded(self, real: Tensor) -> Tensor:
+        how = {"device": fake_device(), "non_blocking": True}
+        fake: Tensor = self.__torch_dispatch__(aten._to_copy.default, (), (real,), how)
+        return fake
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten._local_scalar_dense.default and args[0].is_cuda:
+        if not any(map(_is_fake, pytree.tree_leaves((args, kwargs)))):
+            return func(*args, **kwargs)
+        if _waits(func, args, kwargs):
             self._note()
-            return torch.finfo(args[0].dtype).eps if args[0].is_floating_point() else True
-        if func is aten.index.Tensor and any(_is_mask(own) and own.is_cuda for own in args[1]):
-            self._note()
-            indices = [i for own in args[1] for i in (_all_true(own) if _is_mask(own) else [own])]
-            return func(args[0], indices)
-        result = func(*args, **kwargs)
-        if func is aten._to_copy.default or func is aten.copy_.default:
-            source = args[-1] if func is aten._to_copy.default else args[1]
-            queued = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
-            if source.device != result.device and not (queued and result.is_cuda):
-                self._note()
+        if func is aten._local_scalar_dense.default or _is_download(func, args, kwargs):
+            return func(_read(args[0]), **kwargs)
+        if func is aten._fused_sgd_.default:  # torch has no fake of it
+            return None
+        if func is aten.index.Tensor:
+            places = (_read(i).nonzero().T if _is_mask(i) else [i] for i in args[1])
+            args = (args[0], [own for some in places for own in some])
+        elif torch.Tag.dynamic_output_shape in func.tags:
+            found = func(*pytree.tree_map_only(Tensor, _read, args), **kwargs)
+            return pytree.tree_map_only(Tensor, self._uploaded, found)
+        twins = pytree.tree_map(_twin, (args, kwargs))
+        if func is aten._to_copy.default and not _is_fake(args[0]):
+            args = (self._fake.from_tensor(args[0].detach()),)
+        with self._fake:
+            result = func(*args, **kwargs)
+        made = [own for own in pytree.tree_leaves(result) if isinstance(own, Tensor)]
+        if self.computes and not any(map(_is_fake, pytree.tree_leaves(twins))):
+            for fake, real in zip(
+                made, pytree.tree_leaves(func(*twins[0], **twins[1])), strict=False
+            ):
+                vars(fake)["twin"] = real
+        else:
+            for fake in made:
+                vars(fake).pop("twin", None)
         return result
 
 
@@ -70,11 +138,11 @@ def waits_in_a_step(method: robowb.Method, **given: Any) -> collections.Counter[
     learner = Learner(prepared, options, Ranks(torch.device("cpu")))
     with contextlib.closing(learner.training_batches(0)) as loaded:
         batches = [next(loaded), next(loaded)]
-    learner.ranks = Ranks(GPU)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        learner.model.to(GPU)
-        for number, batch in enumerate(batches):
-            moved = batch.to(GPU)
-            with Waits() as waits:
-                learner.update(learner.step_at(number), moved, StopRequest())
+    learner.ranks = Ranks(device := fake_device())
+    with Waits() as waits, torch.autograd.set_multithreading_enabled(False):
+        learner.model.to(device)
+        waits.computes = True
+        for number, batch in enumerate(batches, start=1):
+            waits.places.clear()
+            learner.update(learner.step_at(number), batch.to(device), StopRequest())
     return waits.places

@@ -36,8 +36,8 @@ def on_gpus(method: robowb.Method, folder: Path) -> str:
 
 
 def on_fake_tensors(method: robowb.Method) -> str:
-    waits = waits_in_a_step(method, shards=2, batch_size=8, steps=1000)
-    places = f", at {', '.join(waits)}" if waits else ""
+    waits = waits_in_a_step(method, shards=2, batch_size=8, steps=1000, precision="fp32")
+    places = f", in {', '.join(sorted({at.partition(':')[0] for at in waits}))}" if waits else ""
     return f"every tensor is on its device; a step waits for it {waits.total()} times{places}"
 
 
@@ -56,7 +56,9 @@ def main(names: list[str]) -> None:
         lines.append(f"{name:12} {found}")
     print("", *lines, sep="\n")
     if not real:
-        print("torch sees no GPU. This has NOT run on hardware, and says nothing of speed or memory.")
+        print(
+            "torch sees no GPU. This has NOT run on hardware, and says nothing of speed or memory."
+        )
     if failed:
         raise robowb.RunFailed("A method has failed. Its traceback is above.")
 

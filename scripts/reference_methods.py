@@ -5,6 +5,7 @@ SmolVLM2-256M's shape. Frozen encoders whose output is cached are no part of a s
 with the right output stand in for them. No method evaluates.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,8 @@ def smolvlm(folder: Path) -> str:
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     words.add_special_tokens(["<fake_token_around_image>", "<global-img>"])
     hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(scaling))
     return str(folder)
 
 

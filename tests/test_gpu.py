@@ -212,3 +212,39 @@ def test_prise_trains_in_bf16_codes_on_a_gpu_and_plays_there():
     on_cpu, episode = run.load(), robowb.open_dataset("data")[0]
     z = [z_when_acting(model, on_cpu.tasks[0], episode) for model in (on_cpu, run.load().cuda())]
     torch.testing.assert_close(z[1].cpu(), z[0], atol=5e-2, rtol=0)
+
+
+def test_between_log_steps_nothing_waits_for_the_gpu():
+    class Strict(Everything):
+        def loss(self, model, x, step):
+            codes, valid = model.online(x), x[:, 0] > 0
+            masked = robowb.Term((codes.abs().sum(1) * valid).sum(), valid.sum())
+            return {"masked": masked, "codes": robowb.Gather(codes), "sum": robowb.Total(x.sum())}
+
+        def after_step(self, model, step):
+            torch.cuda.set_sync_debug_mode("error" if 2 < step.number < 8 else "default")
+
+    options = {"steps": 10, "log_every": 10, "eval_every": 0, "save_every": 0, "shards": 2}
+    try:
+        run = robowb.fit(Strict(), device="cuda", nproc=1, clip=1, batch_size=8, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.rows("train")[-1]["seconds_compute"] > 0
+
+
+def test_a_bad_step_between_log_steps_spares_the_weights_on_the_gpu(monkeypatch):
+    class Diverging(Line):
+        divergence_is_result = True
+
+    options = {"device": "cuda", "log_every": 10, "eval_every": 0, "save_every": 0}
+    before = robowb.fit(Diverging(), out="before", steps=6, **options)
+    monkeypatch.setenv("MISHAP", "nan at 6")
+    assert weights_of(robowb.fit(Diverging(), out="bad", steps=20, **options)) == weights_of(before)
+
+
+def test_a_compiled_and_profiled_run_on_the_gpu_trains_the_same_model():
+    options = {"steps": 12, "device": "cuda", "workers": 1}
+    eager = robowb.fit(Line(), out="eager", **options)
+    fast = robowb.fit(Line(), out="fast", compile=True, profile=True, **options)
+    torch.testing.assert_close(fast.load().state_dict(), eager.load().state_dict())
+    assert '"kernel"' in next(fast.path.glob("profile/*")).read_text()

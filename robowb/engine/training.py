@@ -16,6 +16,7 @@ from ..base.errors import BadInput, Stopped
 from ..base.extras import explain_missing_extras
 from ..base.files import plain
 from ..base.job import current_job, tell
+from ..base.processes import cores
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
@@ -59,6 +60,12 @@ def _announce(run: RunFolder, plan: Plan) -> None:
         else f"Training into {shown(run)}."
     )
     _mention_changes(run.manifest)
+    ranks, threads = (plan.options.nproc or 1) // plan.options.nodes, plan.options.threads or 1
+    if threads > (fitting := max(1, cores() // ranks)):
+        note(
+            f"Warning: {ranks} rank(s) of {threads} threads share {cores()} core(s), and will hold "
+            f"each other up. Set threads to {fitting} or less, or leave it out."
+        )
     if keys := plan.model.get("init_from"):
         source = shown(plan.options.init_from or "")
         taken = f"Starting from {len(keys['loaded'])} tensor(s) of {source}."

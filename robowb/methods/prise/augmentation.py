@@ -15,8 +15,13 @@ from torch import Tensor
 JITTERED_SHARE = 0.9
 
 
+def _beside(pictures: Tensor, values: Tensor) -> Tensor:
+    """`values` on the pictures' device, without waiting for it."""
+    return values.to(pictures.device, non_blocking=True)
+
+
 def _grey(rgb: Tensor) -> Tensor:
-    weights = rgb.new_tensor([0.2989, 0.587, 0.114])
+    weights = _beside(rgb, torch.tensor([0.2989, 0.587, 0.114], dtype=rgb.dtype))
     return (rgb * weights[:, None, None]).sum(-3, keepdim=True)
 
 
@@ -27,7 +32,7 @@ def _turn_hue(rgb: Tensor, turns: Tensor) -> Tensor:
     spread = chroma.clamp(min=1e-8)
     sixths = torch.where(value == green, 2 + (blue - red) / spread, 4 + (red - green) / spread)
     sixths = torch.where(value == red, (green - blue) / spread, sixths)
-    phase = (sixths + 6 * turns + rgb.new_tensor([5, 3, 1])[:, None, None]) % 6
+    phase = (sixths + 6 * turns + torch.arange(5, 0, -2, device=rgb.device)[:, None, None]) % 6
     return value - chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
 
 
@@ -55,8 +60,8 @@ def augmented(images: Mapping[str, Tensor], jitter: float, shift: int) -> dict[s
     """Each camera's bytes, jittered in colour and then shifted, as floats from 0 to 255."""
     first = next(iter(images.values()))
     amounts = jitter * (2 * torch.rand(4, len(first)) - 1)
-    amounts = (amounts * (torch.rand(len(first)) < JITTERED_SHARE)).to(first.device)
-    moves = torch.randint(-shift, shift + 1, (len(first), 2)).to(first.device)
+    amounts = _beside(first, amounts * (torch.rand(len(first)) < JITTERED_SHARE))
+    moves = _beside(first, torch.randint(-shift, shift + 1, (len(first), 2)))
     order, found = torch.randperm(4).tolist() if jitter else [], {}
     for name, pictures in images.items():
         rgb = pictures / 255

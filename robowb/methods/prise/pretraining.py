@@ -187,7 +187,9 @@ class Pretrain(Method, Design):
     def loss(self, model: Skills, batch: dict[str, Any], step: Step) -> dict[str, Term | Total]:
         found = model(as_trained_on(batch, self, step))
         # The batch is in a random order, so its first outputs are random ones.
-        candidates = found.encoded[torch.arange(self.codes) % len(found.encoded), 0]
+        candidates = found.encoded[
+            torch.arange(self.codes, device=step.device) % len(found.encoded), 0
+        ]
         return {
             "loss_dynamics": Term(found.dynamics.sum(1).mean()),
             "loss_quantisation": Term(found.quantisation.sum(1).mean()),

@@ -236,7 +236,8 @@ class VLA(Method):
         terms: dict[str, Any] = {"action": Term(errors.mean())}
         if distances is not None:
             labelled = batch["spatial_valid"]
-            terms["spatial"] = Term(distances[labelled].sum(), labelled.sum(), self.spatial_weight)
+            total = distances.where(labelled, 0).sum()
+            terms["spatial"] = Term(total, labelled.sum(), self.spatial_weight)
         if "stale" in batch:
             terms["token_age"] = batch["stale"]["age"].mean() * stale
         for number, name in enumerate(model.robots):

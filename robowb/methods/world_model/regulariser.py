@@ -31,8 +31,8 @@ def sigreg(embeddings: Tensor, directions: int | Tensor = 1024, knots: int = 17)
     )
     with torch.autocast(embeddings.device.type, enabled=False):
         wide = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
-        t = torch.linspace(0, 3, knots).to(wide)
-        phases = (wide @ (drawn / drawn.norm(dim=0)).to(wide))[..., None] * t
+        t = torch.linspace(0, 3, knots).to(wide, non_blocking=True)
+        phases = (wide @ (drawn / drawn.norm(dim=0)).to(wide, non_blocking=True))[..., None] * t
         gaussian = torch.exp(-t.square() / 2)
         gap = (phases.cos().mean(0) - gaussian).square() + phases.sin().mean(0).square()
         return 2 * len(wide) * torch.trapezoid(gap * gaussian, t).mean()
