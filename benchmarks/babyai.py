@@ -28,7 +28,7 @@ from robowb.methods.babyai.controls import control_validation, greedy_policy
 from robowb.methods.babyai.method import BabyAI
 from robowb.methods.babyai.network import Network
 
-ROUNDS = 7
+ROUNDS = 5
 SCORES = ("validation_accuracy", "lesion_validation_accuracy", "success", "lesion_success")
 
 
@@ -78,7 +78,7 @@ def plain(file: Path, start: dict[str, torch.Tensor], size: int, steps: int, see
 
 
 def race(preset: str, file: Path) -> dict[str, list[float]]:
-    own = BabyAI.presets[preset]
+    own: dict[str, Any] = BabyAI.presets[preset]
     demonstrations = collect(own["level"], own["episodes"], own["validation_episodes"])
     demonstrations.write(file)
     epoch = math.ceil(len(demonstrations.train.action) / own["batch_size"])

@@ -139,7 +139,8 @@ def waits_in_a_step(method: robowb.Method, **given: Any) -> collections.Counter[
     with contextlib.closing(learner.training_batches(0)) as loaded:
         batches = [next(loaded), next(loaded)]
     learner.ranks = Ranks(device := fake_device())
-    with Waits() as waits, torch.autograd.set_multithreading_enabled(False):
+    waits = Waits()
+    with waits, torch.autograd.set_multithreading_enabled(False):
         learner.model.to(device)
         waits.computes = True
         for number, batch in enumerate(batches, start=1):

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 import robowb
-from robowb.methods.babyai import BabyAI
-from robowb.methods.cte import CTE
-from robowb.methods.prise import Pretrain
-from robowb.methods.vla import VLA
-from robowb.methods.world_model import WorldModel
+from robowb.methods.babyai.method import BabyAI
+from robowb.methods.cte.method import CTE
+from robowb.methods.prise.pretraining import Pretrain
+from robowb.methods.vla.method import VLA
+from robowb.methods.world_model.method import WorldModel
 
 TASKS = ("open the door", "lift the cup")
 

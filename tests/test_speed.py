@@ -135,6 +135,7 @@ def test_compiling_trains_the_same_model():
     )
 
 
+@pytest.mark.exhaustive
 def test_compiling_without_a_compiler_says_what_to_do(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))

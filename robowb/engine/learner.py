@@ -153,13 +153,10 @@ class Learner:
 
         def indices(number: int) -> Any:
             step = self.step_at(number)
-            usual, sampled = (
-                type(self.method).indices is Method.indices,
-                isinstance(data.data, Sampled),
-            )
-            if sampled or not usual:
+            usual = type(self.method).indices is Method.indices
+            if isinstance(data.data, Sampled) or not usual:
                 seed_all(step.seed, "train", "indices", number)
-            if sampled and usual:
+            if isinstance(data.data, Sampled) and usual:
                 return data.data.indices(step.seed, step.number, step.batch_size)
             return self.method.indices(data.size, step)
 

@@ -101,7 +101,7 @@ class Pass:
         """One shard's forward pass, on copies of the buffers."""
         seed_all(*self.key, number, shard)
         self.buffers.install_copies()
-        step, samples = Step(**vars(self.step) | {"shard": shard}), batch.shards[shard]
+        step, samples = dataclasses.replace(self.step, shard=shard), batch.shards[shard]
         with self._autocast():
             if step.training:
                 returned, updates = self.hook(self.model, samples, step)

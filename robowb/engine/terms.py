@@ -171,7 +171,8 @@ class Scores:
         sums, counts = self.table.T
         means = (sums / counts).where(counts != 0, 0)
         weighted = (means[i] * weight for i, weight in enumerate(self.weights.values()) if weight)
-        return sum(weighted, means.new_zeros(()))
+        total: Tensor = sum(weighted, means.new_zeros(()))
+        return total
 
     def tally(self) -> Tally:
         """The terms as plain numbers. This waits for the device."""

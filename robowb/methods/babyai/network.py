@@ -72,6 +72,7 @@ class Network(nn.Module):
 
     def activity(self, batch: dict[str, Tensor], lesion: bool = False) -> Activity:
         """Every layer's activity. A lesion cuts the context off."""
+        weights: list[Tensor]
         (*weights, last_weight), (*biases, last_bias) = self.W.parameters(), self.b.parameters()
         if (merged := batch.get("merged")) is None:
             h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
