@@ -7,6 +7,7 @@ __all__ = ['Forward', 'Outcome', 'Pass']
 
 # %% ../../nbs/engine/passes.ipynb #22e41c2e
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -72,8 +72,8 @@ class Network(nn.Module):
 
     def activity(self, batch: dict[str, Tensor], lesion: bool = False) -> Activity:
         """Every layer's activity. A lesion cuts the context off."""
-        weights: list[Tensor]
-        (*weights, last_weight), (*biases, last_bias) = self.W.parameters(), self.b.parameters()
+        *weights, last_weight = list[Tensor](self.W.parameters())
+        *biases, last_bias = self.b.parameters()
         if (merged := batch.get("merged")) is None:
             h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
         else:
