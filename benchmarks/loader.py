@@ -90,13 +90,17 @@ def check_same_work(dataset: Any, *contenders: robowb.Windows) -> None:
                 raise SystemExit(f"The loaders give different values for {name}.")
 
 
-def main(folder: Path) -> None:
-    os.environ["ROBOWB_CACHE_DIR"] = str(folder / "cache")
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+def require_torchcodec() -> None:
     try:
         import torchcodec.decoders  # noqa: F401
     except (ImportError, OSError, RuntimeError):
         raise SystemExit("The peer needs FFmpeg's libraries: apt install ffmpeg") from None
+
+
+def main(folder: Path) -> None:
+    os.environ["ROBOWB_CACHE_DIR"] = str(folder / "cache")
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    require_torchcodec()
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     source = robowb.open_dataset(os.environ.get("DATA") or panning_scenes(folder / "scenes.h5"))
