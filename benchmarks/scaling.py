@@ -69,7 +69,7 @@ def costs(steps: int) -> dict[str, float]:
         notebook = write_notebook(folder / "regression.ipynb", f"steps = {steps}", CELL)
         timed("robowb", "run", notebook, folder=folder)
         run = robowb.Run(folder / "run")
-        (executed,) = run.path.rglob("executed*.ipynb")
+        executed = run.path / "notebook.ipynb"
         return {
             "seconds": (run.result or {})["seconds"]["total"],
             "megabytes at the last step": int((folder / "memory").read_text()) / 1e6,
