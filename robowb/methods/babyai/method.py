@@ -214,7 +214,9 @@ class BabyAI(Method):
             [weights, {"params": [*model.b]}], lr=lr, momentum=self.momentum, fused=True
         )
 
-    def loss(self, model: Network, batch: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+    def loss(
+        self, model: Network, batch: dict[str, Tensor], step: Step
+    ) -> dict[str, Tensor | Total]:
         return _scores(model(batch), batch["action"])
 
     @torch.no_grad()
@@ -223,10 +225,7 @@ class BabyAI(Method):
     ) -> tuple[dict[str, Tensor | Total], dict[nn.Parameter, Tensor]]:
         """The condition's rule, in place of autograd."""
         activity, actions = model.activity(batch), batch["action"]
-        scores = _scores(activity.logits, actions)
-        sums = nn.functional.pad(scores["loss"].double()[None], (0, 1), value=1) * len(actions)
-        found = updates(model, self.condition, activity, actions)
-        return scores | {"loss_and_examples": Total(sums)}, found
+        return _scores(activity.logits, actions), updates(model, self.condition, activity, actions)
 
     def before_step(self, model: Network, step: Step) -> None:
         """Refit the predictor before each epoch. It is saved, so a continued run needs no refit."""
@@ -278,9 +277,11 @@ class BabyAI(Method):
         return reference_fields(model, run, result, self.demonstrations.metadata, len(self._train))
 
 
-def _scores(logits: Tensor, actions: Tensor) -> dict[str, Tensor]:
+def _scores(logits: Tensor, actions: Tensor) -> dict[str, Tensor | Total]:
+    loss = nn.functional.cross_entropy(logits, actions)
     accuracy = (logits.argmax(dim=1) == actions).mean(dtype=torch.float32)
-    return {"loss": nn.functional.cross_entropy(logits, actions), "accuracy": accuracy}
+    sums = nn.functional.pad(loss.detach().double()[None], (0, 1), value=1) * len(actions)
+    return {"loss": loss, "accuracy": accuracy, "loss_and_examples": Total(sums)}
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:
