@@ -99,9 +99,13 @@ class Level(Simulator):
         self._bot: _GivingUpBot | None = None
         self._advice: int | None = None
         self._taken: int | None = None
+        # What the agent sees from each place and direction, until an object changes.
+        self._views: dict[tuple[int, ...], Picture] = {}
 
     def _advance(self, action: Any) -> Effect:
         _, reward, terminated, truncated, _ = self.inner.step(int(action))
+        if ACTIONS[int(action)] in ("pickup", "drop", "toggle"):
+            self._views.clear()
         self._advice, self._taken = None, None if action == self._advice else int(action)
         return Effect(float(reward), reward > 0, terminated, truncated)
 
@@ -112,7 +116,9 @@ class Level(Simulator):
         return 7, 7, 3
 
     def _picture(self, camera: str, size: int) -> Picture:
-        return view(self.inner)
+        if (pose := (*self.inner.agent_pos, self.inner.agent_dir)) not in self._views:
+            self._views[pose] = view(self.inner)
+        return self._views[pose].copy()
 
     def _expert(self) -> Any:
         if self._advice is None and not self.gave_up:

@@ -176,10 +176,6 @@ class BabyAI(Method):
         )
         return order[place * step.batch_size : (place + 1) * step.batch_size]
 
-    def _first_rows(self, count: int, step: Step) -> dict[str, Tensor]:
-        batch = self._train.take(np.arange(min(count, len(self._train))))
-        return {name: values.to(step.device) for name, values in batch.items()}
-
     # Training
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -230,9 +226,7 @@ class BabyAI(Method):
     def before_step(self, model: Network, step: Step) -> None:
         """Refit the predictor before each epoch. It is saved, so a continued run needs no refit."""
         if self.condition == "sdil" and step.number % self._epoch_steps(step.batch_size) == 0:
-            neutral = self._first_rows(self.neutral_examples, step)
-            del neutral["action"]
-            fit_predictor(model, neutral)
+            fit_predictor(model, _on_device(self._train.distinct(self.neutral_examples), step))
 
     def after_step(self, model: Network, step: Step) -> None:
         """Record each epoch's mean loss."""
@@ -247,8 +241,8 @@ class BabyAI(Method):
 
     def diagnostics(self, model: Network, step: Step) -> dict[str, float]:
         """How the rule's update lines up with the true gradient, and `Q` with `W`."""
-        probe, values = self._first_rows(_PROBE_ROWS, step), {}
-        activity = model.activity(probe)
+        probe = _on_device(self._train.take(np.arange(min(_PROBE_ROWS, len(self._train)))), step)
+        activity, values = model.activity(probe), {}
         ours, true = (
             updates(model, rule, activity, probe["action"]) for rule in (self.condition, "bp")
         )
@@ -275,6 +269,10 @@ class BabyAI(Method):
         self, model: Network, run: RunFolder, result: Mapping[str, Any]
     ) -> dict[str, Any]:
         return reference_fields(model, run, result, self.demonstrations.metadata, len(self._train))
+
+
+def _on_device(batch: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+    return {name: values.to(step.device) for name, values in batch.items()}
 
 
 def _scores(logits: Tensor, actions: Tensor) -> dict[str, Tensor | Total]:

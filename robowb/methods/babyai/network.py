@@ -61,6 +61,8 @@ class Network(nn.Module):
 
         sizes = [feature_count(cardinalities, history), *[width] * layers, len(ACTIONS)]
         self.W = nn.ParameterList(normal(n, m) for m, n in itertools.pairwise(sizes))
+        # Each feature's weights lie together in memory, where packed rows add them up fastest.
+        self.W[0].data = self.W[0].data.T.contiguous().T
         self.b = nn.ParameterList(torch.zeros(size) for size in sizes[1:])
         self.Q = nn.ParameterList(normal(n, m) for m, n in itertools.pairwise(sizes[1:]))
         self.register_buffer("C", normal(layers, width, words))
@@ -78,12 +80,14 @@ class Network(nn.Module):
             h = [encode(batch, self.cardinalities, self.C.dtype, self.input_scale)]
         else:
             h = [batch["features"].to(self.C.dtype).mul_(self.input_scale)]
-            summed = weights[0].new_zeros(len(weights[0]), h[0].shape[1])
-            weights[0] = summed.scatter_add_(1, merged.expand_as(weights[0]), weights[0])
+            summed = weights[0].new_zeros(h[0].shape[1], len(weights[0]))
+            weights[0] = summed.index_add_(0, merged, weights[0].T).T
         mission = (0.0 if lesion else self.context_gain) * batch["mission"].to(self.C.dtype)
         context = [nn.functional.linear(mission, C) for C in self.C.unbind()]
         for weight, bias, c in zip(weights, biases, context, strict=True):
-            h.append(torch.addmm(c + bias, h[-1], weight.T).tanh_())
+            # tanh x = 2 sigmoid(2 x) - 1, and torch's sigmoid can take half the time of its tanh.
+            twice = torch.addmm(c + bias, h[-1], weight.T, beta=2, alpha=2).to(self.C.dtype)
+            h.append(twice.sigmoid_().mul(2).sub_(1))
         return Activity(h, context, nn.functional.linear(h[-1], last_weight, last_bias), merged)
 
     def forward(self, batch: dict[str, Tensor], lesion: bool = False) -> Tensor:

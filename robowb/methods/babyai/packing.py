@@ -50,3 +50,12 @@ class PackedRows(Rows):
             "mission": torch.from_numpy(self.split.mission_bow[indices]),
             "action": torch.from_numpy(self.split.action[indices].astype(np.int64)),
         }
+
+    def distinct(self, first: int) -> dict[str, Tensor]:
+        """The inputs of so many first rows, without labels: each once, with its `count`."""
+        inputs = np.hstack([self._packed[0][:first], self.split.mission_bow[:first]])
+        whole = inputs.view(np.dtype((np.void, inputs[0].nbytes)))
+        _, indices, counts = np.unique(whole, return_index=True, return_counts=True)
+        batch = self.take(indices) | {"count": torch.from_numpy(counts)}
+        del batch["action"]
+        return batch

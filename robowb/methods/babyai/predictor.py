@@ -17,14 +17,16 @@ from .network import Network
 def _moments(net: Network, neutral: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """For each layer, the mean and the covariance of its activity and the mission side by side."""
     mission = net.context_gain * neutral["mission"].double()
+    counts = neutral.get("count", mission.new_ones(len(mission))).double()
+    share = counts / counts.sum()
     for h in net.activity(neutral).h[1:]:
         both = torch.cat([h, mission], dim=1)
-        mean = both.mean(dim=0)
+        mean = share @ both
         # The covariance is symmetric, so one of its quarters needs no product of its own.
-        left, right = both.sub_(mean).chunk(2, dim=1)
+        left, right = both.sub_(mean).mul_(share.sqrt()[:, None]).chunk(2, dim=1)
         top = left.T @ both
         bottom = torch.cat([top[:, len(top) :].T, right.T @ right], dim=1)
-        yield mean, torch.cat([top, bottom]) / len(both)
+        yield mean, torch.cat([top, bottom])
 
 
 @torch.no_grad()

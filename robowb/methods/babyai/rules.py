@@ -40,12 +40,14 @@ def updates(
     for layer in reversed(range(len(W))):
         # Errors stay per example. Divided by the batch size, they would drown in the context.
         h, share = activity.h[layer], error / -len(actions)
-        found[W[layer]], found[b[layer]] = share.T @ h, share.sum(dim=0)
+        found[b[layer]] = share.sum(dim=0)
         if layer:
-            found[Q[layer - 1]] = found[W[layer]]
+            found[W[layer]] = found[Q[layer - 1]] = share.T @ h
             teaching = error @ (W[layer] if condition == "bp" else Q[layer - 1])
             signal = _signal(net, condition, layer - 1, teaching, activity)
             error = torch.ops.aten.tanh_backward(signal, h)  # signal · (1 − h²)
-    if activity.merged is not None:
-        found[W[0]] = found[W[0]].index_select(1, activity.merged)
+    by_feature = h.T @ share
+    found[W[0]] = (
+        by_feature if activity.merged is None else by_feature.index_select(0, activity.merged)
+    ).T
     return found
