@@ -102,4 +102,4 @@ class Network(nn.Module):
     def predicted_apical(self, layer: int, h: Tensor) -> Tensor:
         """The apical activity that the predictor expects from the somatic activity `h`."""
         R, bias = self.R[layer], self.P_bias[layer]
-        return h * R + bias if R.ndim == 1 else torch.addmm(bias, h @ R.T, self.C[layer].T)
+        return h * R + bias if R.ndim == 1 else torch.addmm(bias, (R @ h.T).T, self.C[layer].T)
