@@ -1,8 +1,11 @@
 """Where a run's time goes, and that the tuned path changes no number. Benchmarks time it."""
 
 import json
+import os
 import sys
+import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +14,9 @@ from toys import SHORT, Everything, Line
 
 import robowb
 from robowb.base.processes import cores
-from robowb.engine import summing
+from robowb.engine import state, summing
 from robowb.engine.ranks import Ranks
+from robowb.engine.recorder import Recorder
 from robowb.runs.timing import PHASES, seconds_spent
 
 
@@ -57,6 +61,32 @@ def test_a_profile_has_five_steps_by_phase_and_changes_nothing():
     assert trace.name == "step_000000005_rank_0.json" and "aten::addmm" in names
     assert names.count("Optimizer.step#AdamW.step") == 5 and "robowb: waiting for data" in names
     assert weights_of(run) == weights_of(plain) and not (plain.path / "profile").exists()
+
+
+def test_steps_wait_neither_for_the_disk_nor_for_a_checkpoints_memory(monkeypatch):
+    synced, new_memory, copy = [], [], state._copy
+    monkeypatch.setattr(os, "fsync", lambda _: synced.append(threading.current_thread()))
+    monkeypatch.setattr(Recorder, "SECONDS_BETWEEN_STATUSES", 0)
+
+    def watched_copy(tensor, spare):
+        new_memory.append(spare is None)
+        return copy(tensor, spare)
+
+    monkeypatch.setattr(state, "_copy", watched_copy)
+
+    class Watched(Line):
+        def after_step(self, model, step):
+            if step.number == 0:
+                synced.clear()
+                new_memory.clear()
+                # The untrained weights are on their way to the disk.
+                while not Path("run/latest_checkpoint.json").exists():
+                    time.sleep(0.01)
+            time.sleep(0.05)
+            assert threading.main_thread() not in synced
+
+    robowb.fit(Watched(), out="run", steps=20, save_every=15, eval_every=0, device="cpu")
+    assert synced and new_memory and not any(new_memory)
 
 
 def test_more_threads_than_cores_get_a_warning(capsys):

@@ -37,17 +37,19 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
-    """Replace `path` with `content` in one step."""
+def write_atomic(path: Path, content: str | bytes, durable: bool = True) -> None:
+    """Replace `path` with `content` in one step. Unless `durable`, a power cut may empty it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         staged.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync(staged)
+        if durable:
+            sync(staged)
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
-    sync(path.parent)
+    if durable:
+        sync(path.parent)
 
 
 def check_writable(path: Path) -> None:

@@ -61,6 +61,7 @@ class Recorder:
         self._window_spent = collections.Counter[str](window.get("spent", {}))
         # The time of this launch, whose `workers` the advice is about.
         self._recent, self._advised = collections.Counter[str](), False
+        self._has_room = False
         self._latest: dict[str, float] = window.get("latest", {})
         self._status_at = 0.0
         self._loss: float | None = None
@@ -126,6 +127,9 @@ class Recorder:
     def reached(self, step: int) -> None:
         """Show the progress now and then, and raise the error of a checkpoint that has failed."""
         self.saver.check()
+        if not (self._has_room or self.saver.busy):
+            self._has_room = True
+            self.saver.make_room(self.learner.model, self.learner.optimizer)
         if time.monotonic() - self._status_at > self.SECONDS_BETWEEN_STATUSES:
             self.status(step, "training")
 

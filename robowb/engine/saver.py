@@ -7,6 +7,7 @@ __all__ = ['same_bytes', 'Saver']
 
 # %% ../../nbs/engine/saver.ipynb #9c001772
 import collections
+import contextlib
 import dataclasses
 import threading
 import time
@@ -14,13 +15,13 @@ from collections.abc import Mapping
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base.disk import lack_of_room
 from ..base.errors import RunFailed
 from ..base.files import file_digest, sync
 from ..base.stopping import Abandoned
-from .state import Snapshot, frozen_weights
+from .state import Snapshot, frozen_weights, state_tensors
 from .task import Task
 from robowb.runs.checkpoints import (
     FROZEN,
@@ -61,7 +62,7 @@ class Saver:
 
     @property
     def busy(self) -> bool:
-        """Whether a checkpoint is being written."""
+        """Whether the thread is at work."""
         return self._thread is not None and self._thread.is_alive()
 
     def check(self) -> None:
@@ -85,6 +86,26 @@ class Saver:
     def spare(self) -> Snapshot | None:
         """Hand out that snapshot, if there is one."""
         return self._spare.pop() if self._spare else None
+
+    def make_room(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Begin to give the spare snapshot what it lacks. An optimiser has no state at first."""
+        spare = self.spare() or Snapshot({}, {}, {}, {})
+        lacking = [
+            (held, name, tensor.shape, tensor.dtype)
+            for held, owner in ((spare.model, model), (spare.optimizer, optimizer))
+            for name, tensor in state_tensors(owner).items()
+            if name not in held
+        ]
+
+        def fill() -> None:
+            # Without the memory, the next snapshot fails, and says why.
+            with contextlib.suppress(RuntimeError):
+                for held, name, shape, dtype in lacking:
+                    held[name] = torch.zeros(shape, dtype=dtype, device="cpu")
+            self.recycle(spare)
+
+        self._thread = threading.Thread(target=fill, daemon=True)
+        self._thread.start()
 
     def save(self, snapshot: Snapshot) -> None:
         """Begin to write a snapshot, unless its step is saved already."""
