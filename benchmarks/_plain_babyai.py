@@ -25,7 +25,7 @@ class Experiment:
         self.about = json.loads(self.arrays["metadata_json"].item())
         self.sizes = [self.about[f"{kind}_cardinality"] for kind in ("object", "color", "state")]
         self.W, self.b, self.Q = (
-            [own.clone() for k, own in start.items() if k.startswith(f"{family}.")]
+            [own.clone().contiguous() for k, own in start.items() if k.startswith(f"{family}.")]
             for family in "WbQ"
         )
         self.C = start["C"]

@@ -22,7 +22,7 @@ import robowb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAVES, ROUNDS = 3, 5
-SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 24
+SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 14
 # One more interval follows the last save, for its writing to fall into.
 STEPS = (SAVES + 1) * SAVE_EVERY - 1
 _times: list[float] = []

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..base.disk import full_disk
 from ..base.errors import BadInput, check_names, suggestion
-from ..base.files import Damaged, absolute, read_json, to_json, write_atomic, write_json
+from ..base.files import Damaged, absolute, read_json, to_json, write_atomic
 from ..base.progress import shown
 from ..base.settings import settings
 from .checkpoints import last_saved_step, saved_steps
