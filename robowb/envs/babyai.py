@@ -83,6 +83,8 @@ class Level(Simulator):
 
     known_cameras: ClassVar = ("image",)
     reset_options: ClassVar = ()
+    # A step is so cheap that to watch over each one apart would add half to it.
+    batched: ClassVar[bool] = True
     needs_workers: ClassVar[bool] = False
     packages: ClassVar = ("minigrid",)
 

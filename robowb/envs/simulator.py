@@ -61,7 +61,7 @@ class Simulator(gymnasium.Env[Observation, Any]):
     at_once: ClassVar[int] = 64
     #: Whether an environment takes so much memory that a worker should hold as few as it can.
     heavy: ClassVar[bool] = False
-    #: Whether the `_all` hooks really compute in batches.
+    #: Whether all episodes of a group step in one call, whose exception then ends them all.
     batched: ClassVar[bool] = False
     #: Whether it runs in worker processes, unless the user chooses.
     needs_workers: ClassVar[bool] = True

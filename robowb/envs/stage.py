@@ -106,7 +106,7 @@ class Stage:
 
     @contextlib.contextmanager
     def _blaming(self, numbers: Sequence[int]) -> Iterator[None]:
-        """The batched worlds are our own arithmetic, so an exception there is not one episode's."""
+        """In a batched world, an exception cannot be laid to one episode."""
         self._enter(numbers)
         try:
             yield
