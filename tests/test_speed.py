@@ -48,7 +48,7 @@ def test_time_counts_for_the_phase_that_took_it_and_a_starved_run_is_told_once(c
     spent, said = seconds_spent(run.rows()), capsys.readouterr().err
     assert spent["data"] >= 4 and spent["evaluation"] >= 0.5 and spent["communication"] == 0
     assert spent == pytest.approx({k: run.result["seconds"][k] for k in PHASES}, abs=0.5)
-    assert said.count("Training waits for data") == 1 and "Set workers to 1" in said
+    assert said.count("Training waits for data") == 1 and "Set workers to 4" in said
 
     robowb.fit(Line(), **SHORT)
     assert "waits for data" not in capsys.readouterr().err

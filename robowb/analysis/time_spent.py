@@ -35,9 +35,14 @@ def plot_time(rows: list[dict[str, object]]) -> Plot:
     for phase in STEP_PHASES if trained else ():
         seconds = np.array([row.get(PHASE_KEYS[phase], 0) for row in trained])
         above = below + 1000 * np.add.reduceat(seconds, starts) / np.diff(edges).clip(1)
-        within.stairs(above, edges, baseline=below, fill=True, color=colours[phase])
+        within.stairs(
+            above, edges, baseline=below, fill=True, color=colours[phase], label=PHASES[phase]
+        )
         below = above
-    within.set_title("milliseconds in a step, in the same colours", fontsize=10)
+    if trained:
+        within.set_ylim(0, 1.4 * below.max())
+        within.legend(ncols=2, fontsize=8, loc="upper center", frameon=False)
+    within.set_title("milliseconds in a step itself", fontsize=10)
     within.set_xlabel("step", fontsize=9)
     within.locator_params(axis="x", nbins=5, integer=True)
     return figure

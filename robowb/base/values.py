@@ -51,7 +51,7 @@ def _truth(value: Any) -> bool:
 
 
 _SCALARS: dict[Any, tuple[Any, str]] = {
-    int: (_whole, "a whole number, such as 1000"),
+    int: (_whole, "a whole number"),
     float: (_real, "a finite number, such as 0.03 or 1e-3"),
     str: (_text, "text"),
     Path: (Path, "a path"),

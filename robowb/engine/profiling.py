@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..base.progress import note, shown
-from .clock import Clock
+from .clock import UNCOUNTED, Clock
 from .ranks import Ranks
 from .task import Task
 from ..runs.checkpoints import step_name
@@ -26,17 +26,23 @@ def _trace(task: Task, ranks: Ranks, clock: Clock, first: int) -> Iterator[None]
     file = task.path / "profile" / f"{step_name(first)}_rank_{ranks.rank}.json"
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CPU, *[kinds.CUDA] * (ranks.device.type == "cuda")]
-    with torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True) as run:
-        clock.label(True)
-        try:
-            yield
-        finally:
-            clock.label(False)
-    with clock.on("logging"):
+    # To start the profiler and to write its trace take seconds, which belong to no phase.
+    with clock.on(UNCOUNTED):
+        with (
+            torch.profiler.profile(
+                activities=activities, record_shapes=True, acc_events=True
+            ) as run,
+            clock.on("logging"),
+        ):
+            clock.label(True)
+            try:
+                yield
+            finally:
+                clock.label(False)
         file.parent.mkdir(exist_ok=True)
         run.export_chrome_trace(str(file))
     if ranks.rank == 0:
-        note(f"The profiler's trace is in {shown(file)}. Open it in chrome://tracing or Perfetto.")
+        note(f"Each rank's trace is in {shown(file.parent)}. Open it in Perfetto.")
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@
 __all__ = ['PHASES', 'STEP_PHASES', 'PHASE_KEYS', 'TIMING_KEYS', 'in_steps', 'seconds_spent', 'starved']
 
 # %% ../../nbs/runs/timing.ipynb #b5a3f846
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,12 +43,10 @@ def starved(seconds: Mapping[str, float], workers: int) -> str | None:
     waited, whole = seconds.get("data", 0.0), in_steps(seconds)
     if waited <= max(3, whole / 3):
         return None
-    remedy = (
-        f"Raise workers from {workers} if cores are free"
-        if workers
-        else "Set workers to 1 or more, to load batches while the model computes"
-    )
+    # So many workers would load a batch in the time of the rest of a step.
+    enough = math.ceil(max(workers, 1) * (whole if workers else waited) / max(whole - waited, 1e-9))
+    remedy = f"Set workers to {max(workers + 1, min(enough, max(4, 2 * workers)))}"
     return (
-        f"Training waits for data {waited / whole:.0%} of the time. {remedy}, or do slow "
-        "decoding once, in a cache."
+        f"Training waits for data {waited / whole:.0%} of the time. {remedy}, to load batches "
+        "while the model computes. If the cores are all busy, do slow decoding once, before training."
     )
