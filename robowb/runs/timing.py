@@ -48,5 +48,5 @@ def starved(seconds: Mapping[str, float], workers: int) -> str | None:
     remedy = f"Set workers to {max(workers + 1, min(enough, max(4, 2 * workers)))}"
     return (
         f"Training waits for data {waited / whole:.0%} of the time. {remedy}, to load batches "
-        "while the model computes. If the cores are all busy, do slow decoding once, before training."
+        "while the model computes. If the cores are all busy, do slow decoding beforehand."
     )
