@@ -90,4 +90,4 @@ def learn(method: str) -> None:
         missed += not met
         print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3f} (at least {least})")
     if missed:
-        raise RunFailed(f"{missed} required figure(s) missed.")
+        raise RunFailed(f"{several(missed, 'required figure')} missed.")

@@ -89,6 +89,13 @@ def test_steps_wait_neither_for_the_disk_nor_for_a_checkpoints_memory(monkeypatc
     assert synced and new_memory and not any(new_memory)
 
 
+def test_a_finished_run_says_that_it_has_nothing_to_profile(capsys):
+    robowb.fit(Line(), out="done", **SHORT)
+    run = robowb.fit(Line(), out="done", profile=True, **SHORT)
+    assert "no step left to profile" in capsys.readouterr().err
+    assert not (run.path / "profile").exists()
+
+
 def test_more_threads_than_cores_get_a_warning(capsys):
     robowb.fit(Line(), out="many", threads=cores() + 1, **SHORT)
     assert f"Set threads to {cores()} or less" in capsys.readouterr().err

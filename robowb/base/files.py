@@ -82,9 +82,9 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(plain(value), indent=indent, sort_keys=True, allow_nan=False)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
     """Replace `path` with `value` as strict JSON."""
-    write_atomic(path, to_json(value, indent=2) + "\n")
+    write_atomic(path, to_json(value, indent=2) + "\n", durable)
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from ..base.errors import BadInput
 from ..base.processes import SHARE_VARIABLE, cores
+from ..base.values import several
 from .running import Job
 
 # %% ../../nbs/batch/machine.ipynb #bd928393
@@ -59,8 +60,8 @@ class Packing:
         ranks, fewest = list(map(_ranks, on_gpus)), min(job.cores for job in grid)
         if self.gpus and max(ranks) > len(self.gpus):
             raise BadInput(
-                f"nproc is {max(ranks)}, and only {len(self.gpus)} GPU(s) are free. Lower nproc, "
-                f"or list GPUs to share in {_VISIBLE}."
+                f"nproc is {max(ranks)}, with only {several(len(self.gpus), 'GPU')} free. "
+                f"Lower nproc, or list GPUs to share in {_VISIBLE}."
             )
         usual = len(self.gpus) // min(ranks) if self.gpus else max(1, cores() // fewest)
         self.at_once, self._by_cores = min(most or usual, len(grid)), not (most or self.gpus)

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import torch
 
 from ..base.errors import BadInput
+from ..base.values import several
 from ..data.threads import threads
 from .convolutions import float32_convolutions
 from .memory import capped
@@ -43,7 +44,7 @@ def place(options: Options, *, gpus: int, cores: int, batch: bool) -> Options:
     nproc = options.nproc or max(fitting)
     if devices and nproc > nodes * len(devices):
         raise BadInput(
-            f"nproc is {nproc}, but only {nodes * len(devices)} GPU(s) can be used. "
+            f"nproc is {nproc}, but only {several(nodes * len(devices), 'GPU')} can be used. "
             "Lower nproc, or set device to 'cpu'."
         )
     if options.launcher == "kernel" and nproc > 1:

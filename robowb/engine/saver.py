@@ -90,18 +90,12 @@ class Saver:
     def make_room(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Begin to give the spare snapshot what it lacks. An optimiser has no state at first."""
         spare = self.spare() or Snapshot({}, {}, {}, {})
-        lacking = [
-            (held, name, tensor.shape, tensor.dtype)
-            for held, owner in ((spare.model, model), (spare.optimizer, optimizer))
-            for name, tensor in state_tensors(owner).items()
-            if name not in held
-        ]
+        weights, moments = state_tensors(model), state_tensors(optimizer)
 
         def fill() -> None:
             # Without the memory, the next snapshot fails, and says why.
             with contextlib.suppress(RuntimeError):
-                for held, name, shape, dtype in lacking:
-                    held[name] = torch.zeros(shape, dtype=dtype, device="cpu")
+                spare.reserve(weights, moments)
             self.recycle(spare)
 
         self._thread = threading.Thread(target=fill, daemon=True)

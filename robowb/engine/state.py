@@ -109,6 +109,12 @@ class Snapshot:
             record, weights, moments, {k: p.requires_grad for k, p in parameters if k in weights}
         )
 
+    def reserve(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+        """Get memory for those of these tensors that it lacks, and touch every page of it."""
+        for held, wanted in ((self.model, weights), (self.optimizer, moments)):
+            for name in wanted.keys() - held.keys():
+                held[name] = torch.zeros(wanted[name].shape, dtype=wanted[name].dtype, device="cpu")
+
     @property
     def step(self) -> int:
         """The updates that were done."""

@@ -20,6 +20,7 @@ from ..base.processes import cores
 from ..base.progress import note, shown
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
+from ..base.values import several
 from ..data.generators import borrowed_generators
 from .calls import Call
 from .devices import torch_settings
@@ -63,12 +64,13 @@ def _announce(run: RunFolder, plan: Plan) -> None:
     ranks, threads = (plan.options.nproc or 1) // plan.options.nodes, plan.options.threads or 1
     if threads > (fitting := max(1, cores() // ranks)):
         note(
-            f"Warning: {ranks} rank(s) of {threads} threads share {cores()} core(s), and will hold "
-            f"each other up. Set threads to {fitting} or less, or leave it out."
+            f"Warning: {several(ranks, 'rank')} of {several(threads, 'thread')} on "
+            f"{several(cores(), 'core')} will be slow. Set threads to {fitting} or less, or leave "
+            "it out."
         )
     if keys := plan.model.get("init_from"):
         source = shown(plan.options.init_from or "")
-        taken = f"Starting from {len(keys['loaded'])} tensor(s) of {source}."
+        taken = f"Starting from {several(len(keys['loaded']), 'tensor')} of {source}."
         note(f"{taken} {describe_keys(keys)}".rstrip())
 
 
@@ -94,9 +96,12 @@ def _show_finished(plan: Plan) -> None:
         with hold(path):
             mend_metrics(path)
             if keep_last and (removed := keep_newest(path, keep_last)):
-                note(f"Removed {removed} older checkpoint(s), because keep_last is {keep_last}.")
+                older = several(removed, "older checkpoint")
+                note(f"Removed {older}, because keep_last is {keep_last}.")
     tell("run", path=path)
     note(f"{shown(path)} is already finished. To train it again, set restart to true.")
+    if plan.options.profile:
+        note("It has no step left to profile. Raise steps for that.")
     _mention_changes(plan.earlier)
 
 # %% ../../nbs/engine/training.ipynb #46a1269e

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..base.disk import full_disk
 from ..base.errors import BadInput, check_names, suggestion
-from ..base.files import Damaged, absolute, read_json, to_json, write_atomic
+from ..base.files import Damaged, absolute, read_json, to_json, write_json
 from ..base.progress import shown
 from ..base.settings import settings
 from .checkpoints import last_saved_step, saved_steps
@@ -63,7 +63,7 @@ def write_status(path: Path, state: str, step: int, steps: int, **more: Any) -> 
     status["timestamp"] = round(time.time(), 3)
     try:
         # Training does not wait for the disk here. After a power cut, it has failed in any case.
-        write_atomic(path / "status.json", to_json(status, indent=2) + "\n", state != "running")
+        write_json(path / "status.json", status, durable=state != "running")
     except OSError as error:
         if state == "running" or not full_disk(str(error)):
             raise

@@ -38,15 +38,21 @@ def seconds_spent(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     return {phase: sum(row.get(key) or 0 for row in timed) for phase, key in PHASE_KEYS.items()}
 
 
+def _more_workers(waited: float, working: float, workers: int) -> int:
+    """Enough to load a batch in the rest of a step, without more than doubling them at once."""
+    # Workers load throughout a step. Without any, loading is the waiting itself.
+    loading = workers * (waited + working) if workers else waited
+    enough = math.ceil(loading / max(working, 1e-9))
+    return max(workers + 1, min(enough, max(4, 2 * workers)))
+
+
 def starved(seconds: Mapping[str, float], workers: int) -> str | None:
     """One line of advice, if over a third of the steps' time and over 3 s went into waiting."""
     waited, whole = seconds.get("data", 0.0), in_steps(seconds)
     if waited <= max(3, whole / 3):
         return None
-    # So many workers would load a batch in the time of the rest of a step.
-    enough = math.ceil(max(workers, 1) * (whole if workers else waited) / max(whole - waited, 1e-9))
-    remedy = f"Set workers to {max(workers + 1, min(enough, max(4, 2 * workers)))}"
     return (
-        f"Training waits for data {waited / whole:.0%} of the time. {remedy}, to load batches "
-        "while the model computes. If the cores are all busy, do slow decoding beforehand."
+        f"Training waits for data {waited / whole:.0%} of the time. Set workers to "
+        f"{_more_workers(waited, whole - waited, workers)}, to load batches while the model "
+        "computes. If the cores are all busy, do slow decoding beforehand."
     )

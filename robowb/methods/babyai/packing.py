@@ -24,6 +24,7 @@ class PackedRows(Rows):
     def __init__(self, split: Split, history: int, cardinalities: Sequence[int]) -> None:
         super().__init__(split, history)
         self._cardinalities = cardinalities
+        self._distinct: dict[int, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
 
     def _encoded(self) -> Iterator[NDArray[np.uint8]]:
         for part in np.array_split(np.arange(len(self)), len(self) // 4096 + 1):
@@ -53,9 +54,11 @@ class PackedRows(Rows):
 
     def distinct(self, first: int) -> dict[str, Tensor]:
         """The inputs of so many first rows, without labels: each once, with its `count`."""
-        inputs = np.hstack([self._packed[0][:first], self.split.mission_bow[:first]])
-        whole = inputs.view(np.dtype((np.void, inputs[0].nbytes)))
-        _, indices, counts = np.unique(whole, return_index=True, return_counts=True)
+        if first not in self._distinct:
+            inputs = np.hstack([self._packed[0][:first], self.split.mission_bow[:first]])
+            whole = inputs.view(np.dtype((np.void, inputs[0].nbytes)))
+            self._distinct[first] = np.unique(whole, return_index=True, return_counts=True)[1:]
+        indices, counts = self._distinct[first]
         batch = self.take(indices) | {"count": torch.from_numpy(counts)}
         del batch["action"]
         return batch

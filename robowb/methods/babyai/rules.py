@@ -37,16 +37,17 @@ def updates(
     W, b, Q = [*net.W.parameters()], [*net.b.parameters()], [*net.Q.parameters()]
     logits, found = activity.logits.to(net.C.dtype), {}
     error = torch.zeros_like(logits).scatter_(1, actions[:, None], 1) - logits.softmax(dim=1)
-    for layer in reversed(range(len(W))):
+    for layer in range(len(W) - 1, 0, -1):
         # Errors stay per example. Divided by the batch size, they would drown in the context.
         h, share = activity.h[layer], error / -len(actions)
         found[b[layer]] = share.sum(dim=0)
-        if layer:
-            found[W[layer]] = found[Q[layer - 1]] = share.T @ h
-            teaching = error @ (W[layer] if condition == "bp" else Q[layer - 1])
-            signal = _signal(net, condition, layer - 1, teaching, activity)
-            error = torch.ops.aten.tanh_backward(signal, h)  # signal · (1 − h²)
-    by_feature = h.T @ share
+        found[W[layer]] = found[Q[layer - 1]] = share.T @ h
+        teaching = error @ (W[layer] if condition == "bp" else Q[layer - 1])
+        signal = _signal(net, condition, layer - 1, teaching, activity)
+        error = torch.ops.aten.tanh_backward(signal, h)  # signal · (1 − h²)
+    # The first layer may have seen merged features. Each gets the update of the one it stands for.
+    share = error / -len(actions)
+    found[b[0]], by_feature = share.sum(dim=0), activity.h[0].T @ share
     found[W[0]] = (
         by_feature if activity.merged is None else by_feature.index_select(0, activity.merged)
     ).T
