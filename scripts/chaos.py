@@ -79,6 +79,10 @@ def wait_for(condition: Callable[[], Any], what: str, seconds: float = 180) -> N
         time.sleep(0.005)
 
 
+def _has_log(torchrun: psutil.Process) -> bool:
+    return any(file.path.endswith("torchrun.log") for file in torchrun.open_files())
+
+
 class Arena:
     """A folder with the notebook. All that is started in it carries a mark in its environment."""
 
@@ -120,7 +124,9 @@ class Arena:
             with contextlib.suppress(psutil.Error):
                 line = " ".join(process.cmdline())
                 own = next((name for name, sign in SIGNS.items() if sign in line), "command")
-                roles[process.pid] = (process, own, process.ppid())
+                # One that only stands by is no part of a launch. If it dies, another is started.
+                if own != "torchrun" or _has_log(process):
+                    roles[process.pid] = (process, own, process.ppid())
         found = {pid for pid, (_, own, _) in roles.items() if own == role}
         return [roles[pid][0] for pid in sorted(found) if roles[pid][2] not in found]
 
