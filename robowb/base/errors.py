@@ -54,15 +54,16 @@ def exit_quietly_on_stop() -> None:
         sys.excepthook = hook
 
 # %% ../../nbs/base/errors.ipynb #280d2f3d
-def suggestion(name: str, valid: Iterable[str]) -> str:
-    """A sentence with the valid name nearest to `name`, or with all of them if none is near."""
-    known = {choice.lower(): choice for choice in sorted(valid)}
+def suggestion(name: str, valid: Iterable[str], listed: int = 0) -> str:
+    """The nearest valid name. All are shown if none is near, or if there are up to `listed`."""
+    choices = list(valid)
+    known = {choice.lower(): choice for choice in sorted(choices)}
     words = name.lower().replace("-", "_").split("_")
     initials = "".join(word[:1] for word in words)
-    if len(words) > 1 and initials in known:
-        return f"Did you mean {known[initials]!r}?"
-    if near := difflib.get_close_matches(name.lower(), known, n=1):
-        return f"Did you mean {known[near[0]]!r}?"
+    abbreviated = [initials] if len(words) > 1 and initials in known else []
+    if near := abbreviated or difflib.get_close_matches(name.lower(), known, n=1):
+        others = f" The choices are {', '.join(choices)}." if len(choices) <= listed else ""
+        return f"Did you mean {known[near[0]]!r}?{others}"
     if len(known) > 40:
         return f"There are {len(known)} to choose from, such as {next(iter(known.values()))!r}."
     return f"Choose from: {', '.join(known.values())}." if known else "There are none."

@@ -126,10 +126,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         named = {str(choice): choice for choice in choices}
         if str(value) not in named:
-            advice = suggestion(str(value), named)
             # The nearest spelling need not be the nearest meaning, so a few choices are all shown.
-            if advice.endswith("?") and len(named) <= 8:
-                advice += f" The choices are {', '.join(named)}."
+            advice = suggestion(str(value), named, listed=8)
             raise BadInput(f"{name} cannot be {_brief(value)}. {advice}")
         return named[str(value)]
     if (get_origin(kind) or kind) in (list, tuple, dict):

@@ -39,7 +39,7 @@ def seconds_spent(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
 
 
 def _more_workers(waited: float, working: float, workers: int) -> int:
-    """Enough to load a batch in the rest of a step, without more than doubling them at once."""
+    """Enough to load a batch in the rest of a step, but at most four or twice as many."""
     # Workers load throughout a step. Without any, loading is the waiting itself.
     loading = workers * (waited + working) if workers else waited
     enough = math.ceil(loading / max(working, 1e-9))
