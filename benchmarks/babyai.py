@@ -85,7 +85,7 @@ def race(preset: str, file: Path) -> dict[str, list[float]]:
     steps = own.get("steps") or own["epochs"] * epoch
     config = {"preset": preset, "data": str(file)}
     # This run also does the imports.
-    first = robowb.fit(BabyAI(**config, rollouts=4), out=file.parent / preset, steps=1)
+    first = robowb.fit(BabyAI(**config, eval_episodes=4), out=file.parent / preset, steps=1)
     lean = {"shards": 1, "eval_every": 0, "save_every": 0, "log_every": steps}
     work = (file, first.load(0).state_dict(), own["batch_size"], steps, own["seed"])
     contenders = {

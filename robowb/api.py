@@ -243,7 +243,7 @@ def configure[M: "Method"](
     A variable is used if it is named like a field of `cls` or an option of `fit`, and is not
     `None`. Values that papermill has injected are first checked against the parameters cell.
     """
-    from robowb.batch.injected import notebook_values
+    from robowb.base.injected import notebook_values
     from robowb.engine.method import accepted_names
     from robowb.engine.options import OPTION_TYPES, options_among, read_options
     from robowb.engine.planning import check_early

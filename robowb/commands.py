@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any
 from .api import Run
 from .base.errors import BadInput, RunFailed
 from .base.files import absolute, to_json
+from .base.parameters import read_file
 from .base.progress import note, print_columns, shown
 from .base.scheduler import Queue
 from .base.settings import settings
 from .base.values import given_once, several
 from .batch.new import new_notebook
 from .batch.notebooks import open_notebook, shipped
-from .batch.parameters import read_file
 from .batch.sbatch import Cluster, cluster_for, read_pairs
 from .outcomes.names import fold_rates, rate_parts
 from .runs.branching import to_resume

@@ -10,7 +10,7 @@ import torch
 CAMERAS = ("agentview_rgb", "eye_in_hand_rgb")
 # Two scenes share an instruction, and are two tasks all the same.
 TASKS = ["HALL_SCENE1_open_the_door", "HALL_SCENE2_open_the_door", "HALL_SCENE2_lift_the_cup"]
-TINY = {"preset": "reference", "size": 16, "history": 2, "hidden": 16, "layers": 1}
+TINY = {"preset": "reference", "size": 16, "history": 2, "hidden_width": 16, "layers": 1}
 
 
 def made_up(seed, length):

@@ -17,7 +17,7 @@ SUPPLIED = ROOT.parent / "shared/data/babyai/reference_format.npz"
 
 
 def fit(options=(), **config):
-    method = BabyAI(**{"preset": "smoke", "rollouts": 4, **config})
+    method = BabyAI(**{"preset": "smoke", "eval_episodes": 4, **config})
     return robowb.fit(method, **{"device": "cpu", "eval_every": 0, **dict(options)})
 
 
@@ -30,7 +30,7 @@ def test_one_rank_ends_on_the_bits_of_the_demos_two(demo_runs):
 
 
 def test_sdil_learns_beside_its_controls():
-    run = fit({"steps": 500}, level="GoToObjS4", episodes=200, rollouts=60)
+    run = fit({"steps": 500}, level="GoToObjS4", episodes=200, eval_episodes=60)
     metrics, untrained = run.result["metrics"], run.evaluate(step=0)["metrics"]
     assert metrics["rollout_success"] >= 0.9
     assert metrics["rollout_success"] > metrics["random_rollout_success"] + 0.2
@@ -43,7 +43,7 @@ def test_a_step_of_bp_is_a_step_of_autograd():
 
     options = {"steps": 12, "shards": 3, "eval_every": 0, "device": "cpu"}
     by_hand, automatic = (
-        robowb.fit(cls(preset="smoke", condition="bp", rollouts=1), **options).load()
+        robowb.fit(cls(preset="smoke", condition="bp", eval_episodes=1), **options).load()
         for cls in (BabyAI, WithAutograd)
     )
     torch.testing.assert_close([*by_hand.W, *by_hand.b], [*automatic.W, *automatic.b])
@@ -150,7 +150,10 @@ def test_a_written_file_trains_like_the_collected_data_and_may_move():
     assert (
         from_file.evaluate(data="moved.npz", device="cpu")["metrics"] == from_file.result["metrics"]
     )
-    for config, advice in [({"level": "GoToObjS6"}, "Leave level out"), ({"rollouts": 501}, "500")]:
+    for config, advice in [
+        ({"level": "GoToObjS6"}, "Leave level out"),
+        ({"eval_episodes": 501}, "500"),
+    ]:
         with pytest.raises(robowb.BadInput, match=advice):
             fit(data="moved.npz", **config)
 

@@ -57,7 +57,7 @@ def test_status_and_eval_print_only_json(demo_runs):
     )
     assert again == {"step": 40, "metrics": listed[-1]["metrics"]}
     early = json.loads(
-        call(ROBOWB, "eval", "moved/sdil", "--step", 0, "-p", "rollouts", 3, "--json").stdout
+        call(ROBOWB, "eval", "moved/sdil", "--step", 0, "-p", "eval_episodes", 3, "--json").stdout
     )
     assert (early["step"], early["metrics"]["rollout_episodes"]) == (0, 3)
     assert files_of(demo_runs) == before

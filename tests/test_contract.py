@@ -14,7 +14,7 @@ from torch import nn
 from toys import SHORT, Line
 
 import robowb
-from robowb.analysis.compare import group_runs
+from robowb.analysis.groups import group_runs
 
 SCRIPT = """
 import torch, robowb
@@ -210,7 +210,7 @@ class Words(robowb.Method):
         return model(x).mean()
 
 steps = int(sys.argv[1])
-babyai = BabyAI(preset="smoke", episodes=30, rollouts=1)
+babyai = BabyAI(preset="smoke", episodes=30, eval_episodes=1)
 robowb.fit(babyai, out="babyai", steps=steps, device="cpu", eval_every=0)
 try:
     robowb.fit(Words(), out="words", steps=steps, device="cpu")

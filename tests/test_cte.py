@@ -15,7 +15,7 @@ import torch
 from commands import ROBOWB, call, curves_of, weights_of
 
 import robowb
-from robowb.analysis.compare import group_runs
+from robowb.analysis.groups import group_runs
 from robowb.data.example import example
 from robowb.methods.cte import CTE, Codes, plots, tables
 

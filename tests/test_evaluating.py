@@ -144,7 +144,7 @@ def test_slips_that_would_spoil_the_choice_are_caught_at_the_first_evaluation(ca
 
 def test_the_tutorial_learns_and_its_report_shows_the_rollouts():
     shutil.copy(ROOT / "nbs/tutorials/behaviour_cloning.ipynb", "tutorial.ipynb")
-    smaller = ["-p", "demonstrations", 300, "-p", "rollouts", 30, "-p", "steps", 400]
+    smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
     call(ROBOWB, "run", "tutorial.ipynb", "--out", "run", "-p", "threads", 1, *smaller)
     metrics = robowb.Run("run").result["metrics"]
     assert metrics["success_low"] > 0.5 > metrics["wrong_colour_success_high"]

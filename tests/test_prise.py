@@ -9,7 +9,7 @@ from commands import ROBOWB, call, files_of, weights_of
 from demonstrations import three_tasks
 
 import robowb
-from robowb.analysis.compare import group_runs
+from robowb.analysis.groups import group_runs
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary, plots, tables
 from robowb.methods.prise.stages import Stages
 
@@ -146,7 +146,7 @@ def test_it_learns_from_a_folder_of_collected_tasks_and_plays_each_in_its_simula
 
 
 def test_cloning_alone_needs_no_pretraining():
-    first, run = stages(arms="bc", hidden=8, eval_episodes=1)
+    first, run = stages(arms="bc", hidden_width=8, eval_episodes=1)
     assert first is None and run.result["stands_on"] is None
     model = run.load()
     assert model.skills is None and model.head("window-close").policy[0].out_features == 8

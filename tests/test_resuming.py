@@ -79,7 +79,7 @@ def test_another_rate_or_other_data_exits_2_and_changes_no_byte_but_moved_data_g
     demonstrations = collect("GoToLocalS5N2", 100, 20)
     demonstrations.write("demos.npz")
     run = robowb.fit(
-        BabyAI(preset="smoke", data="demos.npz", rollouts=2), out="run", steps=4, device="cpu"
+        BabyAI(preset="smoke", data="demos.npz", eval_episodes=2), out="run", steps=4, device="cpu"
     )
     before, digest = files_of("run"), run.manifest["contract"]["data.train_digest"]
 

@@ -13,7 +13,7 @@ from recordings import record
 from robots import fit, observation, prepared, saved_teacher, two_robots
 
 import robowb
-from robowb.analysis.compare import group_runs
+from robowb.analysis.groups import group_runs
 from robowb.methods.vla import VLA, plots, tables
 
 

@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from . import exports
-from .compare import group_style, plot_groups
 from .curves import series, worth_plotting
+from .group_plots import group_style, plot_groups
 from .members import Member, gather
 from robowb.analysis.verdicts import (
     Metric,
@@ -34,6 +34,7 @@ from ..base.display import Plot, Shown, literal, panels, paragraph, table
 from ..base.errors import BadInput, check_names
 from ..base.files import absolute, check_writable, write_atomic
 from ..base.progress import note
+from ..base.settings import settings
 from ..base.values import listed_names, some
 
 # %% ../../nbs/analysis/comparison.ipynb #a3287995
@@ -241,7 +242,7 @@ class Comparison:
 
 # %% ../../nbs/analysis/comparison.ipynb #6ebccd8b
 def compare(
-    runs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    runs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     *,
     metric: str | None = None,
     baseline: str | None = None,
@@ -249,11 +250,12 @@ def compare(
 ) -> Comparison:
     """Compare runs, grouped by the parameters in which they differ.
 
-    runs       a sweep, a folder of runs, or several runs or paths
+    runs       a sweep, a folder of runs, or several runs or paths; by default the runs folder
     metric     by default the sweep's, or else the first success rate or validation metric
     baseline   the group that the others are held against; by default the first
     across     parameters that name tasks, such as "level": groups then span their values
     """
+    runs = settings().runs_dir if runs is None else runs
     paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not paths:
         raise BadInput("compare was given no runs. Name a sweep, or a folder of runs.")

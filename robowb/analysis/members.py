@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .compare import LONGEST_LABEL, differing, label_of, seeds_of, varied
+from .groups import LONGEST_LABEL, differing, label_of, seeds_of, varied
 from ..base.errors import BadInput, check_names
 from ..base.files import to_json
 from ..base.progress import note, shown

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .compare import Groups
+from .groups import Groups
 from ..base.errors import BadInput
 from ..base.files import read_json, write_json
 from ..runs.checkpoints import step_name

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLOURS', 'GREY', 'Plot', 'literal', 'panels', 'legend', 'Shown', 'cell_text', 'paragraph', 'table', 'pairs',
-           'figure_html', 'video', 'picture']
+           'listing', 'figure_html', 'video', 'picture']
 
 # %% ../../nbs/base/display.ipynb #1a31c0de
 import base64
@@ -121,6 +121,11 @@ def table(rows: pd.DataFrame | Sequence[Mapping[str, Any]]) -> Shown:
 def pairs(values: Mapping[str, Any], heading: str = "name") -> Shown:
     """A table of names and their values."""
     return table([{heading: name, "value": value} for name, value in values.items()])
+
+
+def listing(values: Mapping[str, Any]) -> Shown:
+    """Many names and their values, in a few lines."""
+    return paragraph(", ".join(f"{name}={value}" for name, value in values.items()))
 
 
 def figure_html(content: str, caption: str = "") -> str:

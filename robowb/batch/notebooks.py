@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput, suggestion
-from .parameters import Parameter, check_values, read_cell
+from ..base.parameters import Parameter, check_values, read_cell
 
 # %% ../../nbs/batch/notebooks.ipynb #d806ae6b
 def shipped(kind: str) -> dict[str, Path]:

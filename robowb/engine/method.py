@@ -107,6 +107,11 @@ class Method:
         present = (name for name in declared_fields(type(self)) if hasattr(self, name))
         return config | {name: getattr(self, name) for name in present}
 
+    @classmethod
+    def _changed(cls, config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that make this method with some changes."""
+        return {**config, **changes}
+
     def __repr__(self) -> str:
         config = ", ".join(f"{name}={value!r:.60}" for name, value in self.config.items())
         return f"{type(self).__name__}({config})"

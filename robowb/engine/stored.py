@@ -168,7 +168,7 @@ def restore_method(
     kinds = declared_fields(cls) if isinstance(cls, type) else {}
     kinds = {name: Path for name, value in config.items() if isinstance(value, Path)} | kinds
     changes = {k: convert(k, v, kinds.get(k, Any)) for k, v in changes.items()}
-    method: Method = cls(**{**config, **changes})
+    method: Method = cls(**cls._changed(config, changes))
     # Restore what was set after construction, and keep what the constructor derives from changes.
     unchanged = cls(**config) if changes else method
     for name, value in attributes.items():

@@ -19,6 +19,10 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def percent(self) -> str:
+        """Such as `92.0% [81, 97]`."""
+        return f"{self.value:.1%} [{100 * self.low:.0f}, {100 * self.high:.0f}]"
+
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

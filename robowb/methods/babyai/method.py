@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput
-from ...base.settings import find_data, lasting_path
+from ...base.settings import find_data
 from ...base.values import at_least
+from ...engine.batches import to_device
 from ...engine.contexts import Evaluation, Step
-from ...engine.method import Method
 from ...engine.order import epoch_order
+from ...engine.presets import PresetMethod
 from ...engine.terms import Total
 from ...envs.babyai import level_id
 from ...envs.seeds import FINAL_SEEDS
@@ -42,7 +43,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "level": "GoToLocalS5N2",
         "episodes": 100,
         "validation_episodes": 20,
-        "rollouts": 16,
+        "eval_episodes": 16,
         "width": 32,
         "batch_size": 32,
         "shards": 2,
@@ -53,7 +54,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "level": "GoToLocalS5N2",
         "episodes": 6000,
         "validation_episodes": 500,
-        "rollouts": 500,
+        "eval_episodes": 500,
         "width": 96,
         "batch_size": 128,
         "shards": 2,
@@ -63,23 +64,23 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "level": "GoToObjS6",
         "episodes": 3000,
         "validation_episodes": 500,
-        "rollouts": 500,
+        "eval_episodes": 500,
         "width": 256,
         "batch_size": 256,
         "shards": 8,
         "epochs": 15,
     },
 }
-_COLLECTING = ("level", "episodes", "validation_episodes", "rollouts")
 _CURVE_ROLLOUTS, _PROBE_ROWS = 64, 512
 
 # %% ../../../nbs/methods/babyai/method.ipynb #35998ec0
-class BabyAI(Method):
+class BabyAI(PresetMethod):
     """Behaviour cloning on a BabyAI level, under one of four learning rules."""
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The data's content is in the contract, so how it was named or collected need not be.
-    outside_contract = ("preset", "data", "epochs", "stage", *_COLLECTING)
+    _from_data, _amounts = ("level", "eval_episodes"), ("episodes", "validation_episodes")
+    outside_contract = ("preset", "data", "epochs", "stage", *_from_data, *_amounts)
     divergence_is_result = True
     revision = 2
     best_metric = "rollout_success"
@@ -90,7 +91,7 @@ class BabyAI(Method):
     level: str | None = None
     episodes: int | None = None
     validation_episodes: int | None = None
-    rollouts: int | None = None
+    eval_episodes: int | None = None
     epochs: int | None = None
     hidden_layers: int = 2
     width: int = 256
@@ -106,20 +107,12 @@ class BabyAI(Method):
     stage: str | None = None
 
     def __init__(self, **config: Any) -> None:
-        # A file brings its own level, episodes and rollout seeds, so the preset's do not apply.
-        given = {name: value for name, value in config.items() if value is not None}
-        super().__init__(**(dict.fromkeys(_COLLECTING) if given.get("data") else {}) | given)
-        counts = ["episodes", "validation_episodes", "rollouts", "epochs", "hidden_layers"]
+        super().__init__(**config)
+        counts = ["episodes", "validation_episodes", "eval_episodes", "epochs", "hidden_layers"]
         counts += ["width", "history", "neutral_examples"]
         at_least(1, **{name: getattr(self, name) for name in counts})
         sizes = ["momentum", "weight_decay", "model_seed", "shuffle_seed"]
         at_least(0, **{name: getattr(self, name) for name in sizes})
-        if self.data and (self.episodes or self.validation_episodes):
-            raise BadInput(
-                "episodes says how much to collect, and data names a file. Give one. To drop a "
-                "run's own, add -p episodes none."
-            )
-        self.data = lasting_path(self.data)
         self.level = level_id(self.level) if self.level else None
 
     # Data
@@ -133,18 +126,18 @@ class BabyAI(Method):
             demonstrations = collect(
                 str(self.level), self.episodes or 1, self.validation_episodes or 1
             )
-            seeds = list(FINAL_SEEDS[: self.rollouts])
+            seeds = list(FINAL_SEEDS[: self.eval_episodes])
         metadata = demonstrations.metadata
         level = level_id(metadata["env_id"])
         if self.level not in (None, level):
             raise BadInput(
                 f"level is {self.level}, but {self.data} holds {level}. Leave level out."
             )
-        if (self.rollouts or 0) > len(seeds):
+        if (self.eval_episodes or 0) > len(seeds):
             raise BadInput(
-                f"rollouts is {self.rollouts}, but the data has only {len(seeds)} seeds."
+                f"eval_episodes is {self.eval_episodes}, but the data has only {len(seeds)} seeds."
             )
-        self.demonstrations, self._seeds = demonstrations, seeds[: self.rollouts]
+        self.demonstrations, self._seeds = demonstrations, seeds[: self.eval_episodes]
         cardinalities = [metadata[key] for key in CARDINALITIES]
         self._train = PackedRows(demonstrations.train, self.history, cardinalities)
         self._validation = Rows(demonstrations.validation, self.history)
@@ -226,7 +219,9 @@ class BabyAI(Method):
     def before_step(self, model: Network, step: Step) -> None:
         """Refit the predictor before each epoch. It is saved, so a continued run needs no refit."""
         if self.condition == "sdil" and step.number % self._epoch_steps(step.batch_size) == 0:
-            fit_predictor(model, _on_device(self._train.distinct(self.neutral_examples), step))
+            fit_predictor(
+                model, to_device(self._train.distinct(self.neutral_examples), step.device)
+            )
 
     def after_step(self, model: Network, step: Step) -> None:
         """Record each epoch's mean loss."""
@@ -241,7 +236,9 @@ class BabyAI(Method):
 
     def diagnostics(self, model: Network, step: Step) -> dict[str, float]:
         """How the rule's update lines up with the true gradient, and `Q` with `W`."""
-        probe = _on_device(self._train.take(np.arange(min(_PROBE_ROWS, len(self._train)))), step)
+        probe = to_device(
+            self._train.take(np.arange(min(_PROBE_ROWS, len(self._train)))), step.device
+        )
         activity, values = model.activity(probe), {}
         ours, true = (
             updates(model, rule, activity, probe["action"]) for rule in (self.condition, "bp")
@@ -269,10 +266,6 @@ class BabyAI(Method):
         self, model: Network, run: RunFolder, result: Mapping[str, Any]
     ) -> dict[str, Any]:
         return reference_fields(model, run, result, self.demonstrations.metadata, len(self._train))
-
-
-def _on_device(batch: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
-    return {name: values.to(step.device) for name, values in batch.items()}
 
 
 def _scores(logits: Tensor, actions: Tensor) -> dict[str, Tensor | Total]:

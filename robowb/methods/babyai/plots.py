@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import Groups, count_states, group_runs, plot_groups, replicates
-from ...analysis.intervals import mean_interval
+from ...analysis.group_plots import plot_groups
+from ...analysis.groups import Groups, count_states, group_runs
+from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
 from ...analysis.summary import media
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, table
 from ...outcomes.names import CONTROLS
-from ...outcomes.rates import Interval, success_interval
+from ...outcomes.rates import Interval
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/plots.ipynb #eb4ed40c
@@ -43,24 +44,10 @@ def by_condition(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
 
 
 def success(results: Sequence[Mapping[str, Any]], metric: str) -> Interval:
-    """A success rate with its 95% interval: over seeds, or over a single run's episodes."""
-    if not results:
-        return Interval(math.nan, math.nan, math.nan)
-    rates = [metrics[metric] for metrics in results]
-    # The harness's controls do not depend on the training seed, so more seeds add no evidence.
-    if len(rates) == 1 or metric.partition("_")[0] in CONTROLS:
-        return success_interval(float(np.mean(rates)), results[0]["rollout_episodes"])
-    mean, low, high = mean_interval(rates)
-    return Interval(mean, max(0.0, low), min(1.0, high))
+    """A success rate with its 95% interval. A group without a result gets an empty bar."""
+    return rate_among(results, metric) or Interval(math.nan, math.nan, math.nan)
 
-
-def _interval_note(groups: Groups) -> str:
-    counts = {len(replicates(runs)) for runs in groups.values()} - {0}
-    kinds = ["over the episodes of one run (Wilson)"] if 1 in counts else []
-    kinds += ["over training seeds (Student's t)"] if counts - {1} else []
-    return f"95% intervals {' or, with several, '.join(kinds)}" if kinds else "No run has finished"
-
-# %% ../../../nbs/methods/babyai/plots.ipynb #74f28cd8
+# %% ../../../nbs/methods/babyai/plots.ipynb #757656b4
 def success_table(groups: Groups) -> Shown:
     """Each group's success on unseen episodes, beside the controls."""
     rows, others = [], dict[str, None]()
@@ -72,20 +59,14 @@ def success_table(groups: Groups) -> Shown:
                 sorted({str(metrics["rollout_episodes"]) for metrics in results})
             )
             for setting, metric in SETTINGS.items():
-                rate, low, high = success(results, metric)
-                row[setting] = f"{rate:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
+                row[setting] = success(results, metric).percent()
             for control in ("nothing", "expert"):
                 if f"{control}_rollout_success" in results[0]:
-                    rate, low, high = success(results, f"{control}_rollout_success")
-                    others[
-                        f"{CONTROLS[control]} {rate:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
-                    ] = None
-            row["accuracy"] = (
-                f"{np.mean([metrics['validation_accuracy'] for metrics in results]):.1%}"
-            )
+                    rate = success(results, f"{control}_rollout_success")
+                    others[f"{CONTROLS[control]} {rate.percent()}"] = None
+            row["accuracy"] = f"{mean_of(runs, 'validation_accuracy'):.1%}"
     return table(rows) + paragraph(
-        f"Success on unseen episodes. {_interval_note(groups)}.\n"
-        "Random actions' interval is always over episodes. Accuracy is on held-out demonstrations."
+        f"Success on unseen episodes, and accuracy on held-out demonstrations.\n{RATE_NOTE}"
         + (f"\nOn the same episodes: {'; '.join(others)}." if others else "")
     )
 
@@ -117,7 +98,7 @@ def plot_success(groups: Groups) -> Plot:
     ]
     axis.set_xticks(range(len(groups)), labels)
     axis.set(ylim=(0, 103), xlim=(-0.55, len(groups) - 0.45), ylabel="unseen episodes solved (%)")
-    axis.set_title(_interval_note(groups), fontsize=10)
+    axis.set_title("with 95% intervals: over episodes, or over seeds if wider", fontsize=10)
     axis.grid(visible=False, axis="x")
     legend(figure, bars)
     return figure

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import replicates
+from ...analysis.over_seeds import replicates
 from .plots import by_condition, success_table
 from ...runs.folder import RunFolder
 

@@ -23,14 +23,14 @@ TASK_TEMPERATURE, EFFECT_TEMPERATURE, PHASE_MARGIN = 0.1, 0.07, 0.01
 class Weights(NamedTuple):
     """Of the terms beside `action`, and from `summary` on, of the effect term's parts."""
 
-    vision: float = 1.0
-    task: float = 0.2
-    phase: float = 0.1
-    effect: float = 0.25
-    summary: float = 0.05
-    align: float = 0.1
-    variance: float = 1.0
-    covariance: float = 0.04
+    vision: float
+    task: float
+    phase: float
+    effect: float
+    summary: float
+    align: float
+    variance: float
+    covariance: float
 
 
 def action_errors(predicted: Tensor, true: Tensor) -> Tensor:

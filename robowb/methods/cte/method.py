@@ -16,20 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from ...analysis.probes import write_probes
-from ...base.errors import BadInput
+from ...base.errors import BadInput, refuse_any
 from ...base.files import absolute
 from ...base.progress import note, shown
-from ...base.settings import lasting_path
 from ...base.values import at_least, divisors
 from ...data.episodes import Episodes
-from ...data.generators import borrowed_generators
-from ...data.opening import open_dataset
+from ...data.one_camera import with_one_camera
 from ...data.statistics import statistics_of
 from ...data.whole import WholeEpisodes
 from ...engine.contexts import Evaluation, Step
-from ...engine.learner import new_model
-from ...engine.method import Method
 from ...engine.options import Options
+from ...engine.presets import PresetMethod
 from ...engine.pretrained import weights_digest
 from ...engine.terms import Gather, Term
 from ...envs.collecting import collect
@@ -78,12 +75,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
 _WARMUP = {"smoke": 0, "cpu": 50, "reference": 500}
 
 # %% ../../../nbs/methods/cte/method.ipynb #e812141c
-class CTE(Method):
+class CTE(PresetMethod):
     """Task, phase and effect codes from whole episodes, as in Zeva's first stage."""
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # What the data and the frame encoder's weights contain is in the contract.
     outside_contract = ("preset", "data", "episodes", "encoder_weights")
+    _amounts = ("episodes",)
 
     preset: str = "cpu"
     data: str | None = None
@@ -118,12 +116,10 @@ class CTE(Method):
     weight_decay: float = 0.01
 
     def __init__(self, **config: Any) -> None:
-        given = {name: value for name, value in config.items() if value is not None}
-        super().__init__(**({"episodes": None} if given.get("data") else {}) | given)
+        super().__init__(**config)
         self.size = USUAL[self.encoder].size if self.size is None else self.size
         self.standardize = self.encoder != "wan" if self.standardize is None else self.standardize
         self._check()
-        self.data = lasting_path(self.data)
         if self.encoder_weights and os.path.isdir(folder := absolute(self.encoder_weights)):
             self.encoder_weights = str(folder)
 
@@ -133,12 +129,7 @@ class CTE(Method):
         at_least(1, **{name: config[name] for name in sizes})
         at_least(2, episodes=self.episodes)
         at_least(0, **{k: v for k, v in config.items() if isinstance(v, int | float)})
-        for wrong, advice in [
-            (
-                self.data and self.episodes,
-                "episodes says how much to collect, and data names a dataset. Give one. To drop a "
-                "run's own, add -p episodes none.",
-            ),
+        refuse_any(
             (
                 self.validation >= 1,
                 f"validation is {self.validation}, but must be a share below 1, such as 0.1.",
@@ -167,9 +158,7 @@ class CTE(Method):
                 "The pixels encoder has no weights. Say whose encoder_weights are, with encoder: "
                 "resnet, dinov2 or wan.",
             ),
-        ]:
-            if wrong:
-                raise BadInput(advice)
+        )
 
     # Data
 
@@ -188,13 +177,7 @@ class CTE(Method):
         if self.episodes:
             env = simulator("tabletop", body="arm3", cameras=["overhead"], size=self.size)
             path = collect(env, self.episodes).path
-        columns: dict[str, Any] = {"state": [], "action": self.action}
-        if not (cameras := [self.camera] if self.camera else open_dataset(path, **columns).cameras):
-            raise BadInput(
-                f"{shown(path)} has no camera, and effects are what pictures show. `robowb data "
-                "info` lists what it has."
-            )
-        return open_dataset(path, cameras=cameras[:1], **columns)
+        return with_one_camera(path, self.camera, state=[], action=self.action)
 
     def task_of(self, instruction: str) -> str:
         """The name of an episode's task, or "" for none. Override it to group them your way."""
@@ -338,8 +321,7 @@ class CTE(Method):
             return {}
         models: dict[str, Any] = {"trained": model}
         if evaluation.final:
-            with borrowed_generators():
-                models["untrained"] = new_model(self, evaluation.seed).to(evaluation.device).eval()
+            models["untrained"] = self._untrained(evaluation).eval()
         seen = probes.look_at(models, self._held_out, self._train, evaluation)
         metrics, drawn = probes.figures(seen["trained"])
         found: dict[str, Any] = {"trained": drawn, "shortfalls": list(self._shortfalls.values())}

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import Groups, plot_groups
 from ...analysis.curves import draw_runs, from_one, panel_for_each, series
+from ...analysis.group_plots import plot_groups
+from ...analysis.groups import Groups
 from ...analysis.probes import latest_probes, probes_of
 from robowb.base.display import (
     COLOURS,

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import Groups, count_states, replicates
+from ...analysis.groups import Groups, count_states
 from ...analysis.intervals import mean_interval
+from ...analysis.over_seeds import mean_of, replicates
 from ...analysis.probes import latest_probes
 from ...base.display import Shown, paragraph, table
 from ...base.values import several
@@ -54,11 +55,6 @@ def _rate_text(runs: Sequence[RunFolder], name: str) -> str | None:
         return None
     mean, low, high = found
     return f"{mean:.1%}" + f" [{100 * low:.1f}, {100 * high:.1f}]" * (high - low > 1e-9)
-
-
-def _mean(runs: Sequence[RunFolder], name: str) -> float | None:
-    values = [own[name] for own in replicates(runs) if name in own]
-    return float(np.mean(np.array(values, float))) if values else None
 
 
 def _windows_text(result: Mapping[str, Any]) -> str:
@@ -120,7 +116,7 @@ def task_table(groups: Groups) -> Shown:
                 "encoder": words,
                 "nearest has the task": _rate_text(runs, f"{prefix}task_top1"),
                 "precision": _rate_text(runs, f"{prefix}task_{precision}"),
-                "phase error": _mean(runs, f"{prefix}phase_error"),
+                "phase error": mean_of(runs, f"{prefix}phase_error"),
             }
             for words, prefix, precision in [
                 ("trained", "", "precision"),
@@ -143,7 +139,7 @@ def action_table(groups: Groups) -> Shown:
         "post_rank": "rank of post",
     }
     rows = [
-        {"setting": label} | {words: _mean(groups[label], name) for name, words in names.items()}
+        {"setting": label} | {words: mean_of(groups[label], name) for name, words in names.items()}
         for label in _judged(groups)
     ]
     return table(rows) if rows else paragraph(NOTHING_JUDGED)

@@ -12,6 +12,7 @@ _HOMES = {
     "Adapt": "adapting",
     "Pretrain": "pretraining",
     "SkillPolicy": "model",
+    "Stages": "stages",
     "Vocabulary": "bpe",
     "learn_vocabulary": "vocabularies",
 }

@@ -21,8 +21,8 @@ from ...base.files import absolute, digest
 from ...base.settings import lasting_path
 from ...base.values import at_least, listed_names
 from ...engine.contexts import Evaluation, Step
-from ...engine.method import Method
 from ...engine.options import Options
+from ...engine.presets import PresetMethod
 from ...engine.reopening import load_model
 from ...engine.stored import restore_method
 from ...engine.terms import Term
@@ -51,7 +51,7 @@ _FOLLOWS_FROM_SEEDS = [
 _ONLY_EVALUATION = ("eval_episodes", "curve_episodes", "eval_after", "eval_tasks", "max_steps")
 
 
-class Adapt(Method):
+class Adapt(PresetMethod):
     """PRISE's third stage: a policy over the tokens of a pre-training, beside its controls."""
 
     presets: ClassVar = presets.ADAPTING
@@ -90,7 +90,7 @@ class Adapt(Method):
     videos: int = 1
 
     def __init__(self, **config: Any) -> None:
-        super().__init__(**{name: value for name, value in config.items() if value is not None})
+        super().__init__(**config)
         given = listed_names(self.arms, "arms")
         check_names(given or [""], ARMS, "There is no arm")
         self.arms = [arm for arm in ARMS if arm in given]

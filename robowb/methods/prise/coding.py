@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from ...base.processes import threaded_map
 from ...base.progress import counted
 from ...data.cache import cached
 from ...data.features import encoder_devices, encoding_on
 from ...data.threads import threads
+from ...engine.batches import to_device
 from .bpe import GAP, Ints
 from .samples import Steps
 from .skills import Skills
@@ -38,7 +38,7 @@ class _Coder(nn.Module):
         self.skills = skills
 
     def forward(self, action: Tensor, batch: Mapping[str, Any]) -> Tensor:
-        batch = pytree.tree_map(lambda value: value.to(action.device), batch)
+        batch = to_device(batch, action.device)
         z = self.skills.observer(batch, action.shape[1])
         codes = self.skills.quantise(z, action)[1].masked_fill(~batch["action_valid"], GAP)
         return torch.cat([z, codes[..., None]], -1)

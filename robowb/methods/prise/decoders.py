@@ -25,8 +25,8 @@ class Deterministic(nn.Module):
 
     def __init__(self, design: Design, action: int) -> None:
         super().__init__()
-        self.coefficient = 1.0 if (given := design.decoder_coefficient) is None else given
-        self.layers = perceptron(design.width, design.hidden, design.hidden, action)
+        self.coefficient = 1.0 if (given := design.decoder_weight) is None else given
+        self.layers = perceptron(design.width, design.hidden_width, design.hidden_width, action)
 
     def forward(self, latent: Tensor) -> Tensor:
         """The likeliest action."""
@@ -49,10 +49,10 @@ class Gaussians(nn.Module):
 
     def __init__(self, design: Design, action: int) -> None:
         super().__init__()
-        self.coefficient = 0.01 if (given := design.decoder_coefficient) is None else given
-        self.layers = perceptron(design.width, *[design.hidden] * 3)
+        self.coefficient = 0.01 if (given := design.decoder_weight) is None else given
+        self.layers = perceptron(design.width, *[design.hidden_width] * 3)
         self.means, self.deviations, self.logits = (
-            nn.Linear(design.hidden, self.MODES * each) for each in (action, action, 1)
+            nn.Linear(design.hidden_width, self.MODES * each) for each in (action, action, 1)
         )
 
     def mixture(self, latent: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -33,13 +33,13 @@ class Design:
     horizon: int = 3
     codes: int = 10
     width: int = 64
-    hidden: int = 1024
+    hidden_width: int = 1024
     layers: int = 4
     heads: int = 8
-    feedforward: int = 256
+    mlp_width: int = 256
     dropout: float = 0.1
     decoder: Literal["gmm", "deterministic"] = "gmm"
-    decoder_coefficient: float | None = None
+    decoder_weight: float | None = None
 
     @classmethod
     def among(cls, config: Mapping[str, Any]) -> Self:
@@ -49,10 +49,10 @@ class Design:
         return design
 
     def _check(self) -> None:
-        sizes = ("stack", "history", "horizon", "hidden", "layers", "heads", "feedforward")
+        sizes = ("stack", "history", "horizon", "hidden_width", "layers", "heads", "mlp_width")
         at_least(1, **{name: getattr(self, name) for name in sizes})
         at_least(2, codes=self.codes, width=self.width)
-        at_least(0, shift=self.shift, decoder_coefficient=self.decoder_coefficient)
+        at_least(0, shift=self.shift, decoder_weight=self.decoder_weight)
         if self.width % 2:
             raise BadInput(f"width is {self.width}, but must be even, for sines and cosines.")
         if self.width % self.heads:

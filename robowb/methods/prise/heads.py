@@ -27,7 +27,7 @@ class TokenHead(nn.Module):
     def __init__(self, skills: Skills, tokens: Sequence[Sequence[int]], finetune: bool) -> None:
         super().__init__()
         design, self.tokens = skills.design, [tuple(token) for token in tokens]
-        self.policy = orthogonal(perceptron(design.width, *[design.hidden] * 2, len(tokens)))
+        self.policy = orthogonal(perceptron(design.width, *[design.hidden_width] * 2, len(tokens)))
         self.decoder = copy.deepcopy(skills.decoder).requires_grad_(finetune)
         spelling = torch.zeros(len(tokens), design.horizon, design.codes)
         for number, token in enumerate(self.tokens):
@@ -60,5 +60,5 @@ class ClonedHead(nn.Module):
     def __init__(self, design: Design, shapes: Shapes) -> None:
         super().__init__()
         self.observer = Observer(design, shapes)
-        self.policy = perceptron(design.width, *[design.hidden] * 2, shapes.action)
+        self.policy = perceptron(design.width, *[design.hidden_width] * 2, shapes.action)
         orthogonal(self)

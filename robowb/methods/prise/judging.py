@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ...base.errors import BadInput
+from ...engine.batches import to_device
 from ...engine.contexts import Evaluation
 from ...envs.libero import task_named
 from ...envs.making import simulator
@@ -139,7 +139,7 @@ def action_errors(
     """Each arm's mean absolute error on held-out steps, beside that of the mean action."""
 
     def errors(samples: Any) -> Tensor:
-        batch = pytree.tree_map(lambda value: value.to(evaluation.device), held_out.take(samples))
+        batch = to_device(held_out.take(samples), evaluation.device)
         action = batch["action"][:, 0]
         guesses: Tensor = mean_action.to(action).repeat(len(model.arms) + 1, len(action), 1)
         for heads, own, rows in model.shares(batch):

@@ -48,12 +48,14 @@ class Observer(nn.Module):
         features = len(state_features(torch.zeros(shapes.state), shapes.state_features))
         self.scaling = Scaling(features)
         # Beside pictures, the state needs only one layer.
-        inner = [] if shapes.cameras else [design.hidden]
+        inner = [] if shapes.cameras else [design.hidden_width]
         self.state = perceptron(features, *inner, width) if features else None
-        self.task = perceptron(shapes.language, design.hidden, width) if shapes.language else None
+        self.task = (
+            perceptron(shapes.language, design.hidden_width, width) if shapes.language else None
+        )
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, design.heads, design.feedforward, design.dropout, batch_first=True
+                width, design.heads, design.mlp_width, design.dropout, batch_first=True
             )
             for _ in range(design.layers)
         )

@@ -15,8 +15,10 @@ from typing import Any
 import matplotlib
 import numpy as np
 
-from ...analysis.compare import group_runs, plot_groups, rate_among
 from ...analysis.curves import panel_for_each
+from ...analysis.group_plots import plot_groups
+from ...analysis.groups import group_runs
+from ...analysis.over_seeds import rate_among
 from ...analysis.played import one_of
 from ...analysis.probes import latest_probes
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, video

@@ -54,10 +54,10 @@ _FROM_STATE = {
     "vision": "none",
     "standardize": True,
     "history": 2,
-    "hidden": 128,
+    "hidden_width": 128,
     "layers": 1,
     "heads": 4,
-    "feedforward": 128,
+    "mlp_width": 128,
     "dropout": 0.0,
     "decoder": "deterministic",
     "sampling": "steps",
@@ -67,7 +67,7 @@ _PUBLISHED = {"steps": 200_100, "batch_size": 512, "eval_every": 10_000, "save_e
 PRETRAINING: Presets = {
     "smoke": _SMALL
     | _FROM_STATE
-    | {"hidden": 32, "steps": 8, "revive_every": 2, "revive_until": 4, "eval_every": 0},
+    | {"hidden_width": 32, "steps": 8, "revive_every": 2, "revive_until": 4, "eval_every": 0},
     "cpu": _SMALL | _FROM_STATE | {"steps": 1000, "revive_until": 500},
     "cpu_long": _SMALL | _FROM_STATE | {"steps": 10_000, "revive_until": 5000},
     "reference": _LARGE | _PUBLISHED | {"language": "google-bert/bert-base-uncased"},

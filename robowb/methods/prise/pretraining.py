@@ -12,15 +12,14 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ...analysis.probes import write_probes
 from ...base.errors import BadInput
 from ...base.progress import shown
-from ...base.settings import lasting_path
 from ...base.values import at_least
+from ...engine.batches import to_device
 from ...engine.contexts import Evaluation, Step
-from ...engine.method import Method
+from ...engine.presets import PresetMethod
 from ...engine.terms import Term, Total
 from ...envs.collection import collected_in
 from . import presets
@@ -59,7 +58,7 @@ def as_trained_on(batch: dict[str, Any], design: Design, step: Step) -> dict[str
     return batch | {"images": augmented(batch["images"], design.jitter, design.shift)}
 
 # %% ../../../nbs/methods/prise/pretraining.ipynb #04eb3b34
-class Pretrain(Method, Design):
+class Pretrain(PresetMethod, Design):
     """PRISE's first stage: a few action codes, learned from many tasks."""
 
     presets: ClassVar = presets.PRETRAINING
@@ -82,11 +81,11 @@ class Pretrain(Method, Design):
     revive_until: int = 0
 
     def __init__(self, **config: Any) -> None:
-        super().__init__(**{name: value for name, value in config.items() if value is not None})
+        super().__init__(**config)
         if "language" in config and config["language"] is None:
             self.language = None
         Design.among(self.config)
-        self.tasks, self.data = names_in(self.tasks), lasting_path(self.data)
+        self.tasks = names_in(self.tasks)
         if not self.data:
             self.tasks = self.tasks or presets.pretraining_tasks(self.preset)
         if self.pretrain_demos is None and (not self.data or self.preset == "reference"):
@@ -212,7 +211,7 @@ class Pretrain(Method, Design):
         steps = self._held_out or self._train
 
         def encode(samples: Any) -> list[Tensor]:
-            batch = pytree.tree_map(lambda v: v.to(evaluation.device), steps.take(samples))
+            batch = to_device(steps.take(samples), evaluation.device)
             z, action = model.observer(batch, 1)[:, 0], batch["action"][:, 0]
             return [part.cpu() for part in (z, action, model.quantise(z, action)[1])]
 

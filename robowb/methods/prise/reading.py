@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...analysis.compare import distinct, group_runs
+from ...analysis.groups import distinct, group_runs
 from ...analysis.played import one_of
 from ...analysis.probes import latest_probes
 from ...base.errors import BadInput

@@ -37,7 +37,7 @@ class Skills(nn.Module):
 
     def __init__(self, design: Design, shapes: Shapes) -> None:
         super().__init__()
-        self.design, width, hidden = design, design.width, design.hidden
+        self.design, width, hidden = design, design.width, design.hidden_width
         self.observer, self.actions = Observer(design, shapes), Scaling(shapes.action)
         self.lift = perceptron(shapes.action, 64, 64, width, activation=nn.Tanh)
         self.encoder = perceptron(width, hidden, hidden, width, activation=nn.Tanh)

@@ -7,12 +7,13 @@ __all__ = ['PARAMETERS', 'Stages']
 
 # %% ../../../nbs/methods/prise/stages.ipynb #f7de3e21
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from ...base.errors import BadInput, check_names
 from ...base.files import absolute
+from ...base.injected import notebook_values
 from ...base.progress import note, shown
 from ...base.values import at_least, convert
 from ...engine.method import declared_fields
@@ -78,6 +79,11 @@ class Stages:
                 f"{shown(self._out)} holds stage 1, so stage 3 is named after its experiment. To "
                 "name it yourself, give this folder as pretrained, and another as out."
             )
+
+    @classmethod
+    def configure(cls, variables: MutableMapping[str, Any]) -> Self:
+        """The plan for a notebook's `globals()`, as `robowb.configure` reads them for one stage."""
+        return cls(notebook_values(variables, PARAMETERS, "PRISE"))
 
     def _earlier(self) -> RunFolder | None:
         """The pre-training that is given, or that `out` has and this call does not train."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import replicates, worst_seed
+from ...analysis.over_seeds import replicates, worst_seed
 from .reading import adaptations
 from .tables import codes_table, success_table, vocabulary_table
 from ...runs.folder import RunFolder

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.compare import count_states, rate_among, replicates
+from ...analysis.groups import count_states
 from ...analysis.intervals import mean_interval
+from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
 from ...analysis.probes import latest_probes
 from ...base.display import Shown, paragraph, table
 from ...base.values import some
@@ -116,7 +117,7 @@ def success_table(runs: Sequence[RunFolder]) -> Shown:
         rows = [
             {"task": task}
             | {
-                words: f"{found.value:.1%} [{100 * found.low:.0f}, {100 * found.high:.0f}]"
+                words: found.percent()
                 for player, words in players.items()
                 if (found := rate_among(results, one.prefix(player) + name))
             }
@@ -125,18 +126,17 @@ def success_table(runs: Sequence[RunFolder]) -> Shown:
         shown += paragraph(f"{one.label}. Runs: {count_states(one.runs)}.{_cautions(one)}")
         if rows:
             shown, played = shown + table(rows) + paragraph(_leads(one)), True
-    notes = "Brackets hold 95% intervals: over episodes, or over seeds where that is wider."
-    return shown + paragraph(notes if played else NO_SUCCESS)
+    return shown + paragraph(RATE_NOTE if played else NO_SUCCESS)
 
 
 def error_table(runs: Sequence[RunFolder]) -> Shown:
     """Each arm's action error on held-out demonstrations, beside that of the mean action."""
     rows = []
     for one in adaptations(runs):
-        if results := [own for own in replicates(one.runs) if "action_error" in own]:
+        if mean_of(one.runs, "action_error") is not None:
             columns = {arm: ARM_WORDS[arm] for arm in one.arms} | {"mean": "the mean action"}
             means = {
-                words: float(np.mean([own[f"{one.prefix(arm)}action_error"] for own in results]))
+                words: mean_of(one.runs, f"{one.prefix(arm)}action_error")
                 for arm, words in columns.items()
             }
             rows.append({"setting": one.label, **means})

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ...engine.batches import to_device
 from ...engine.contexts import Evaluation
 from .design import SLOTS
 from .model import Policy
@@ -44,7 +44,7 @@ def _predictions(
         shuffled.pop("hidden", None)
     noise = torch.randn(batch["action"].shape).to(evaluation.device)
     for name, given in [("policy", batch), *[("shuffled", shuffled)] * evaluation.final]:
-        given = pytree.tree_map_only(Tensor, lambda t: t.to(evaluation.device), given)
+        given = to_device(given, evaluation.device)
         found[name] = robot.restored(policy(given, noise=noise)).cpu()
     return found
 

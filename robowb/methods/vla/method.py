@@ -14,13 +14,12 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from ...analysis.probes import write_probes
-from ...base.errors import BadInput
+from ...base.errors import refuse_any
 from ...base.files import absolute
-from ...base.settings import lasting_path
 from ...base.values import at_least
 from ...data.statistics import Floats
 from ...engine.contexts import Evaluation, Step
-from ...engine.method import Method
+from ...engine.presets import PresetMethod
 from ...engine.terms import Term
 from . import playing
 from .design import SCRATCH, Conditioning, Design, Head, Tuning
@@ -35,7 +34,7 @@ from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
 # %% ../../../nbs/methods/vla/method.ipynb #9ce08268
-class VLA(Method):
+class VLA(PresetMethod):
     """One policy for many robots: a slow vision-language path, and a fast one that acts."""
 
     presets: ClassVar = PRESETS
@@ -99,13 +98,12 @@ class VLA(Method):
     eval_ages: list[float] = [0.5, 1.0]  # noqa: RUF012
 
     def __init__(self, **config: Any) -> None:
-        super().__init__(**{name: value for name, value in config.items() if value is not None})
+        super().__init__(**config)
         self.use_demo_conditioning |= self.vlm_native
         for name, value in left_open(self.config).items():
             setattr(self, name, value)
         self.conditioning = "morph_text" if self.conditioning == "morph_qwen" else self.conditioning
         self._check()
-        self.data = lasting_path(self.data)
         for name in ("morphology", "robot_prompts", "lm_model_name", "spatial_teacher"):
             if (given := getattr(self, name)) and given not in (SCRATCH, STORED):
                 found = absolute(given)
@@ -125,7 +123,7 @@ class VLA(Method):
         at_least(0, **numbers, eval_ages=min(self.eval_ages, default=0))
         at_least(1, **{k: v for k, v in numbers.items() if type(v) is int and k not in may_be_zero})
         at_least(4, image_size=self.image_size)
-        for wrong, advice in [
+        refuse_any(
             (self.data and self.datasets, "data is short for datasets with one entry. Give one."),
             (self.datasets == [], "datasets is empty. Add an entry, such as {repo_id: PATH}."),
             (
@@ -156,9 +154,7 @@ class VLA(Method):
                 self.lm_model_name == SCRATCH and (self.image_size or 0) % 2,
                 f"image_size is {self.image_size}. For the small backbone choose an even one.",
             ),
-        ]:
-            if wrong:
-                raise BadInput(advice)
+        )
 
     # Data
 

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...analysis.compare import Groups, rate
 from ...analysis.curves import draw_runs, finish_axis, series
+from ...analysis.groups import Groups
+from ...analysis.over_seeds import rate
 from ...analysis.played import one_of
 from ...analysis.probes import probes_of
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels, paragraph

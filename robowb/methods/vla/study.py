@@ -9,7 +9,8 @@ __all__ = ['learning_runs', 'summary', 'required_figures']
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.compare import group_runs, worst_seed
+from ...analysis.groups import group_runs
+from ...analysis.over_seeds import worst_seed
 from .tables import age_table, success_table
 from ...runs.folder import RunFolder
 

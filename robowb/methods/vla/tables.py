@@ -9,8 +9,9 @@ __all__ = ['NO_SIMULATOR', 'Arena', 'arenas', 'success_table', 'age_table', 'err
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...analysis.compare import Groups, count_states, rate, replicates
+from ...analysis.groups import Groups, count_states
 from ...analysis.intervals import mean_interval
+from ...analysis.over_seeds import RATE_NOTE, rate, replicates
 from ...analysis.probes import probes_of
 from ...base.display import Shown, cell_text, paragraph, table
 from ...runs.folder import RunFolder
@@ -48,9 +49,8 @@ def _rates_table(groups: Groups, columns: Any) -> Shown:
         rows.append(row := row | {"body": arena.body, "task": arena.kind or None})
         for heading, prefix in columns(arena).items():
             if found := rate(arena.runs, prefix + arena.metric):
-                row[heading] = f"{found.value:.1%} [{100 * found.low:.0f}, {100 * found.high:.0f}]"
-    notes = "Brackets hold 95% intervals: over episodes, or over seeds where that is wider."
-    return table(rows) + paragraph(notes) if rows else paragraph(NO_SIMULATOR)
+                row[heading] = found.percent()
+    return table(rows) + paragraph(RATE_NOTE) if rows else paragraph(NO_SIMULATOR)
 
 
 def success_table(groups: Groups) -> Shown:

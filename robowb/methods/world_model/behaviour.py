@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...analysis.compare import Groups
+from ...analysis.groups import Groups
 from ...base.display import Plot, Shown, figure_html, literal, panels, paragraph, picture, video
 from ...engine.reopening import load_model
 from ...envs.simulator import Floats

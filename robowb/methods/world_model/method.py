@@ -16,20 +16,17 @@ import torch
 from torch import Tensor
 
 from ...analysis.probes import write_probes
-from ...base.errors import BadInput
+from ...base.errors import BadInput, refuse_any
 from ...base.progress import note, shown
-from ...base.settings import lasting_path
 from ...base.values import at_least, divisors
 from ...data.episodes import Episodes
-from ...data.generators import borrowed_generators
 from ...data.normalizer import Normalizer
-from ...data.opening import open_dataset
+from ...data.one_camera import with_one_camera
 from ...data.statistics import statistics_of
 from ...data.windows import Windows
 from ...engine.buffers import looking_at
 from ...engine.contexts import Evaluation, Step
-from ...engine.learner import new_model
-from ...engine.method import Method
+from ...engine.presets import PresetMethod
 from ...engine.terms import Gather, Term
 from ...envs.collection import collected_in
 from ...envs.making import simulator
@@ -107,13 +104,18 @@ COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
 # A new ViT gives all frames nearly one embedding. It has the usual warm-up and so many steps more.
 STEPS_TO_SPREAD = 20
 
+
+def _usual_warmup(steps: int) -> int:
+    return steps // 100
+
 # %% ../../../nbs/methods/world_model/method.ipynb #4018c732
-class WorldModel(Method):
+class WorldModel(PresetMethod):
     """LeWorldModel on one camera of a dataset, judged by planning where there is a simulator."""
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The data's content is in the contract, and planning never changes the weights.
     outside_contract = ("preset", "data", "episodes", "epochs", *PLANNING)
+    _amounts = ("episodes",)
 
     preset: str = "cpu"
     data: str | None = None
@@ -158,10 +160,8 @@ class WorldModel(Method):
     videos: int = 2
 
     def __init__(self, **config: Any) -> None:
-        given = {name: value for name, value in config.items() if value is not None}
-        super().__init__(**({"episodes": None} if given.get("data") else {}) | given)
+        super().__init__(**config)
         self._check()
-        self.data = lasting_path(self.data)
 
     def _check(self) -> None:
         may_be_zero = (
@@ -181,12 +181,7 @@ class WorldModel(Method):
         at_least(4, encoder_width=self.encoder_width)
         CEM(self.candidates, self.iterations, self.elites)
         vit = self.encoder == "vit"
-        for wrong, advice in [
-            (
-                self.data and self.episodes,
-                "episodes says how much to collect, and data names a dataset. Give one. To drop a "
-                "run's own, add -p episodes none.",
-            ),
+        refuse_any(
             (
                 not 0 < self.validation < 1,
                 f"validation is {self.validation}, but must be a share between 0 and 1, such as "
@@ -213,9 +208,7 @@ class WorldModel(Method):
                 f"{self.encoder_layers} convolutions halve {self.size} pixels to nothing. Lower "
                 "encoder_layers, or raise size.",
             ),
-        ]:
-            if wrong:
-                raise BadInput(advice)
+        )
 
     # Data
 
@@ -225,16 +218,7 @@ class WorldModel(Method):
             self.data
             or collect_episodes(self.env or "two_room", self.episodes or 2, self.size).path
         )
-        if not (
-            cameras := [self.camera]
-            if self.camera
-            else open_dataset(path, state=[], action=self.action).cameras[:1]
-        ):
-            raise BadInput(
-                f"{shown(path)} has no camera, and a world model learns from pictures, which must "
-                "be uint8. `robowb data info` shows what it has."
-            )
-        return open_dataset(path, cameras=cameras, action=self.action)
+        return with_one_camera(path, self.camera, action=self.action)
 
     def goals(self, episodes: Episodes) -> Goals | None:
         """How plans are judged, if they can be. Override it for a simulator of your own."""
@@ -334,7 +318,7 @@ class WorldModel(Method):
         if self.epochs and "steps" not in given:
             epoch = len(self._train) / batch_size
             options |= {"steps": math.ceil(self.epochs * epoch), "save_every": math.ceil(epoch)}
-        return options | {"warmup": (options | dict(given))["steps"] // 100}
+        return options | {"warmup": _usual_warmup((options | dict(given))["steps"])}
 
     def build_model(self) -> LeWM:
         """Without its data, the model gets blank normalisers, which a checkpoint then fills."""
@@ -421,7 +405,7 @@ class WorldModel(Method):
             step.log(event, epoch=epoch)
 
         # To look is to wait for a GPU, so it is done when a long run would log.
-        judged = step.number - step.steps // 100 - STEPS_TO_SPREAD
+        judged = step.number - _usual_warmup(step.steps) - STEPS_TO_SPREAD
         if judged < 0 or (judged and (step.number + 1) % 50 and step.number + 1 < step.steps):
             return
         deviation, before = step.values["embedding_std"], bool(model.collapsed)
@@ -443,8 +427,7 @@ class WorldModel(Method):
         if self._goals and (pairs := self._pairs.get(evaluation.final)):
             models: dict[str, Any] = {"planner": model}
             if evaluation.final:
-                with borrowed_generators():
-                    models["untrained"] = new_model(self, evaluation.seed).to(evaluation.device)
+                models["untrained"] = self._untrained(evaluation)
             # A small model's last bits would depend on the threads, for little gain.
             threads = torch.get_num_threads() if self.encoder == "vit" else 1
             rollouts = judging.play(

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ...analysis.compare import Groups, plot_groups
 from ...analysis.curves import draw_runs, finish_axis, from_one, panel_for_each, series
+from ...analysis.group_plots import plot_groups
+from ...analysis.groups import Groups
 from ...analysis.probes import probes_of
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, panels, paragraph
 from .tables import POLICIES, played_pairs

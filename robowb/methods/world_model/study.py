@@ -9,7 +9,7 @@ __all__ = ['SEEDS', 'learning_runs', 'summary', 'required_figures']
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...analysis.compare import worst_seed
+from ...analysis.over_seeds import worst_seed
 from .tables import by_setting, embedding_table, success_table
 from ...runs.folder import RunFolder
 

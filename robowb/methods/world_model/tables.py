@@ -7,15 +7,12 @@ __all__ = ['PLANNING', 'POLICIES', 'RATES', 'collapse_text', 'by_setting', 'play
 
 # %% ../../../nbs/methods/world_model/tables.ipynb #955356e5
 import collections
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...analysis.compare import Groups, count_states, group_runs, replicates
-from ...analysis.intervals import mean_interval
+from ...analysis.groups import Groups, count_states, group_runs
+from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
 from ...analysis.probes import latest_probes
 from ...base.display import Shown, paragraph, table
 from ...outcomes.names import CONTROLS, rate_text
@@ -99,10 +96,7 @@ def _rate(results: Sequence[Mapping[str, Any]], name: str) -> str:
         return "no pair"
     if len({(own[name], own[f"{name}_episodes"]) for own in results}) == 1:
         return rate_text(first[f"{name}_count"], pairs, *success_interval(first[name], pairs)[1:])
-    mean, low, high = mean_interval(
-        [math.nan if own[name] is None else own[name] for own in results]
-    )
-    return f"{mean:.1%} [{100 * max(0, low):.0f}, {100 * min(1, high):.0f}]"
+    return found.percent() if (found := rate_among(results, name)) else "no pair"
 
 
 def success_table(groups: Groups) -> Shown:
@@ -143,8 +137,7 @@ def success_table(groups: Groups) -> Shown:
     limit = f"{min(near):g} px" if len(near) == 1 else "the goal test's distance"
     notes = (
         f"A near pair starts within {limit} of its goal, so doing nothing solves it. The others "
-        "are far, and from twice that distance also very far.\nBrackets hold 95% intervals: over "
-        "pairs where a count is given (Wilson), and else over training seeds (Student's t)."
+        f"are far, and from twice that distance also very far.\n{RATE_NOTE}"
     )
     return sum([*parts, *[paragraph(notes)] * bool(near)], Shown("", ""))
 
@@ -160,12 +153,7 @@ def embedding_table(groups: Groups) -> Shown:
     }
     rows, warnings = [], []
     for label, runs in groups.items():
-        results = replicates(runs)
-        means = {
-            title: np.mean(np.array([own[name] for own in results], float))
-            for name, title in names.items()
-            if results
-        }
+        means = {title: mean_of(runs, name) for name, title in names.items()}
         rows.append({"setting": label, "runs": count_states(runs), **means})
         for run in runs:
             if (
