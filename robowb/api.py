@@ -10,15 +10,18 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from .base.errors import BadInput, Stopped, exit_quietly_on_stop
 from .base.job import current_job
 from .base.progress import Progress, in_notebook, shell, shown
+from .base.values import convert
 from .runs.branching import to_resume
 from .runs.folder import RunFolder
+from .runs.following import follow
 from .runs.metrics import headline_first
 from .runs.stopping import stop_runs
+from .runs.trust import trust_run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,10 +35,19 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api.ipynb #803ac0cd
 class Run(RunFolder):
-    """A run's folder, at any time, also while it trains. In a cell it shows its curves."""
+    """A run's folder, at any time, also while it trains. In a cell it shows its curves.
+
+    To load, evaluate or resume a run of a method of one's own is to run the code stored in it.
+    If you did not train it on this account, robowb asks first. `trust=True` is your consent.
+    """
 
     # The method that `fit` was given, where the stored copy lacks something that it uses.
     _live: "Method | None" = None
+
+    def __init__(self, path: str | os.PathLike[str], *, trust: bool = False) -> None:
+        super().__init__(path)
+        if convert("trust", trust, bool):
+            trust_run(self.path)
 
     @property
     def metrics(self) -> "pd.DataFrame":
@@ -55,8 +67,8 @@ class Run(RunFolder):
 
         The step "best" is the one with the highest success on the curve's episodes.
 
-        A method of your own is rebuilt by running the source that is stored with the run, so
-        load only runs that you trust. Pass `method` to build the model with that instead.
+        A method of your own is rebuilt by running the source that is stored with the run. Pass
+        `method` to build the model with that instead.
         """
         from robowb.engine.reopening import load_model
 
@@ -107,6 +119,15 @@ class Run(RunFolder):
         from robowb.analysis.played import one_of
 
         return one_of(self, step, name)
+
+    def attach(self) -> Self:
+        """Show the run's progress until it is finished, whichever process trains it, and return it.
+
+        An interrupt ends only the following. Raises `Stopped` or `RunFailed`, as `fit` does.
+        """
+        with _stop_is_no_crash():
+            follow(self, _watch)
+        return self
 
     def stop(self) -> None:
         """Ask whichever process trains this run to save and leave, and wait until it has."""
@@ -168,15 +189,21 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
         refresh()
 
 
-def _train(origin: "Origin", call: "Call") -> Run:
-    from robowb.engine.training import train
-
+@contextlib.contextmanager
+def _stop_is_no_crash() -> Iterator[None]:
     try:
-        run = Run(train(origin, call, _watch))
+        yield
     except Stopped:
         if not shell():
             exit_quietly_on_stop()
         raise
+
+
+def _train(origin: "Origin", call: "Call") -> Run:
+    from robowb.engine.training import train
+
+    with _stop_is_no_crash():
+        run = Run(train(origin, call, _watch))
     if not origin.entry.get("whole", True):
         run._live = copy.copy(origin.method)
     return run
@@ -212,6 +239,7 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     allow_change   names of what may differ from the run that is continued, such as ["lr"]
     require_clean_git   False; True refuses uncommitted changes to tracked files
     restart        False; True moves the folder's run aside and starts again
+    detach         False; True returns once a process of its own trains the run. See `Run.attach`
 
     Raises `BadInput` for what cannot be used, `Stopped` after a stop, and `RunFailed`.
     """

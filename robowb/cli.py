@@ -53,7 +53,17 @@ def _add_cluster(command: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="submit with this option of sbatch, such as time=8:00:00; may be repeated",
     )
-    group.add_argument("--detach", action="store_true", help="only submit, and do not follow")
+    command.add_argument(
+        "--detach", action="store_true", help="go on in the background; with Slurm, only submit"
+    )
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    """For a command that may run a run's stored method."""
+    command.add_argument("run", metavar="RUN", help="the run's folder")
+    command.add_argument(
+        "--trust", action="store_true", help="agree to run the code that somebody else's run holds"
+    )
 
 
 def _add_collect(command: argparse.ArgumentParser) -> None:
@@ -245,7 +255,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     _add_cluster(command)
 
     command = add("resume", "resume", "continue a run from its folder, or branch a new run off it")
-    command.add_argument("run", metavar="RUN", help="the run's folder")
+    _add_run(command)
     _add_values(
         command, "change a parameter; one that decides the numbers also needs -p allow_change NAME"
     )
@@ -275,7 +285,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
 
     command = add("eval", "evaluate", "evaluate a checkpoint again")
-    command.add_argument("run", metavar="RUN", help="the run's folder")
+    _add_run(command)
     command.add_argument(
         "--step", metavar="N", help="a saved step, best or all; by default the latest"
     )
@@ -309,8 +319,14 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         add("data", "", "look at a dataset, check it, cache it, convert it or collect one")
     )
 
-    command = add("new", "new", "write a training notebook with a small method of your own")
+    command = add("new", "new", "write a notebook with a small method, or copy a shipped one")
     command.add_argument("name", metavar="NAME", help="the notebook's name or path")
+    command.add_argument(
+        "--from",
+        dest="source",
+        metavar="NOTEBOOK",
+        help="the one to copy; `robowb list` names them",
+    )
 
     command = add("doctor", "doctor", "check devices, rendering, codecs, the kernel and the disk")
     command.set_defaults(module="doctor")

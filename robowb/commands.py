@@ -9,13 +9,17 @@ __all__ = ['given_values', 'run', 'sweep', 'join', 'resume', 'stop', 'list_noteb
 # %% ../nbs/commands.ipynb #8f0ed93d
 import argparse
 import contextlib
+import functools
+import os
 import shlex
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .api import Run
+from .base.detaching import Messages, detach, new_log
 from .base.errors import BadInput, RunFailed
 from .base.files import absolute, to_json
 from .base.parameters import read_file
@@ -37,6 +41,7 @@ from .runs.standing import standing
 from .runs.stopping import folders_to_stop, stop_runs
 from .runs.sweeps import read_sweep
 from .runs.tickets import OPEN, queued_job, read_ticket
+from .runs.trust import ask_to_run, trust_run
 
 if TYPE_CHECKING:
     from robowb.batch.running import Job
@@ -66,6 +71,22 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
 def _slurm(arguments: argparse.Namespace) -> bool | dict[str, Any]:
     """`--sbatch` needs no `--slurm` beside it."""
     return read_pairs(arguments.sbatch) if arguments.sbatch else bool(arguments.slurm)
+
+
+def _detach(command: Callable[[Any], None], arguments: argparse.Namespace, name: str) -> None:
+    """Leave a command to a process of its own, once that is at work, or after half a minute."""
+    log, deadline = new_log(name), time.monotonic() + 30
+    attached = argparse.Namespace(**vars(arguments) | {"detach": False})
+
+    def begun(told: Messages) -> bool:
+        return time.monotonic() > deadline or any(said["kind"] == "progress" for said in told)
+
+    if detach(functools.partial(command, attached), begun, log):
+        print(
+            f"It goes on in the background, and prints to {shown(log)}. `robowb status` shows it."
+        )
+    else:
+        print(log.read_text(errors="replace"), end="")
 
 
 def _run_job(job: "Job", cluster: Cluster | None, detach: bool) -> None:
@@ -102,7 +123,12 @@ def run(arguments: argparse.Namespace) -> None:
     """Execute a training notebook."""
     notebook = open_notebook(arguments.notebook)
     parameters = notebook.check(given_values(arguments))
-    cluster = cluster_for(_slurm(arguments), arguments.detach)
+    cluster = cluster_for(_slurm(arguments))
+    if arguments.notebook in shipped("train") and os.path.isfile(own := f"{notebook.name}.ipynb"):
+        note(f"This is the shipped {notebook.name}. For the copy here, write {own}.")
+    if arguments.detach and not cluster:
+        _detach(run, arguments, notebook.path.stem)
+        return
 
     from robowb.batch.running import Job
 
@@ -141,9 +167,15 @@ def join(arguments: argparse.Namespace) -> None:
 def resume(arguments: argparse.Namespace) -> None:
     """Continue a run, or a new branch of it."""
     parent, given = to_continue(arguments.run), given_values(arguments)
-    out, cluster = given.pop("out", None), cluster_for(_slurm(arguments), arguments.detach)
+    out, cluster = given.pop("out", None), cluster_for(_slurm(arguments))
     if cluster and "restart" in given:
         raise BadInput("Under Slurm, only `robowb run` can restart a run. Leave restart out.")
+    if arguments.trust:
+        trust_run(parent.path)
+    if arguments.detach and not cluster:
+        ask_to_run(parent.path)
+        _detach(resume, arguments, parent.path.name)
+        return
 
     from robowb.batch.resuming import resuming_job
 
@@ -185,7 +217,11 @@ def list_notebooks(arguments: argparse.Namespace) -> None:
     """Print the shipped training notebooks, or one notebook's parameters."""
     if not arguments.notebook:
         print_columns([(name, open_notebook(name).title) for name in shipped("train")])
-        note("`robowb list NOTEBOOK` shows parameters. `robowb new NAME` starts one of your own.")
+        others = [f"{kind}/{name}" for kind in ("tutorials", "reports") for name in shipped(kind)]
+        note(
+            "`robowb list NOTEBOOK` shows parameters. `robowb new NAME` starts one of your own.\n"
+            f"`robowb new NAME --from NOTEBOOK` copies one of these, or: {', '.join(others)}."
+        )
         return
     notebook = open_notebook(arguments.notebook)
     if not (declared := notebook.parameters):
@@ -271,7 +307,7 @@ def _evaluate_all(folder: Run, changes: Mapping[str, Any], arguments: argparse.N
 
 def evaluate(arguments: argparse.Namespace) -> None:
     """Evaluate a checkpoint again, or all, and print the metrics."""
-    folder, changes = Run(arguments.run), given_values(arguments)
+    folder, changes = Run(arguments.run, trust=arguments.trust), given_values(arguments)
     if str(arguments.step).strip().lower() == "all":
         _evaluate_all(folder, changes, arguments)
         return
@@ -304,7 +340,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 def new(arguments: argparse.Namespace) -> None:
     """Write a training notebook to start from."""
-    path = new_notebook(arguments.name)
+    path = new_notebook(arguments.name, arguments.source)
     print(f"Wrote {path}. Open it in JupyterLab, or run it: robowb run {shlex.quote(str(path))}")
 
 

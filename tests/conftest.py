@@ -38,6 +38,7 @@ def private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("ROBOWB_", "WANDB_", "HF_"))]:
             patch.delenv(name)
         patch.setenv("ROBOWB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("ROBOWB_DISK_FLOOR_GB", "0.01")

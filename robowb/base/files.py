@@ -93,7 +93,9 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
-    except ValueError as error:
+        if newest_format is not None and not isinstance(content.get("format", 0), int):
+            raise ValueError("its format is not a number")
+    except (ValueError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {error}. Restore it from a copy.") from None
     if newest_format is not None and content.get("format", 0) > newest_format:
         raise BadInput(

@@ -53,6 +53,15 @@ def _declared_type(node: ast.expr) -> Any:
     return Any
 
 
+def _annotated(node: ast.expr) -> Any:
+    """What is no type at all, such as a bare `Optional`, is `Any` too."""
+    try:
+        (kind := _declared_type(node)) | None
+    except (TypeError, IndexError, SyntaxError):
+        return Any
+    return kind
+
+
 def _type_of(default: Any) -> Any:
     if isinstance(default, list) and len(kinds := set(map(type, default))) == 1:
         return list[kinds.pop()]  # type: ignore[misc]
@@ -79,7 +88,7 @@ def read_cell(source: str) -> dict[str, Parameter]:
                 continue
         try:
             default = ast.literal_eval(value)
-        except ValueError:
+        except (ValueError, TypeError):
             if {n.id for n in ast.walk(value) if isinstance(n, ast.Name)} & set(found):
                 raise BadInput(
                     f"`{ast.unparse(node)}` is in the parameters cell, so it would be computed "
@@ -87,11 +96,7 @@ def read_cell(source: str) -> dict[str, Parameter]:
                     "Move it to a later cell."
                 ) from None
             default = None
-        kind = (
-            _declared_type(node.annotation)
-            if isinstance(node, ast.AnnAssign)
-            else _type_of(default)
-        )
+        kind = _annotated(node.annotation) if isinstance(node, ast.AnnAssign) else _type_of(default)
         help = comments.get(node.end_lineno or 0) or comments.get(node.lineno, "")
         type_name = re.sub(r"typing\.|<class '|'>", "", str(kind))
         type_name = re.sub(r"^Optional\[(.*)\]$| \| None$", r"\1", type_name)

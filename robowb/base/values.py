@@ -7,11 +7,13 @@ __all__ = ['convert', 'at_least', 'listed_names', 'given_once', 'several', 'last
 
 # %% ../../nbs/base/values.ipynb #ede17b24
 import ast
+import json
 import math
 import numbers
 import os
 import re
 import types
+import warnings
 from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -20,6 +22,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from .errors import BadInput, suggestion
+from .yaml_files import parse_yaml
 
 # %% ../../nbs/base/values.ipynb #61a88cc7
 _NOTHING = {"", "none", "null", "~"}
@@ -72,9 +75,13 @@ def _guess(text: str) -> Any:
     """The Python literal that `text` spells, for a parameter with no declared type."""
     words = {"true": True, "false": False, "null": None}
     try:
-        return words[text] if text in words else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+        with warnings.catch_warnings(action="ignore"):
+            value = words[text] if text in words else ast.literal_eval(text)
+        # A run records its parameters as JSON, which has no sets, bytes or infinity.
+        json.dumps(value, allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         return text
+    return value
 
 
 def _container(name: str, value: Any, kind: Any) -> Any:
@@ -83,13 +90,13 @@ def _container(name: str, value: Any, kind: Any) -> Any:
     refusal = BadInput(f"{name} is {_brief(value)}, but must be {example}.")
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            value = yaml.load(value, yaml.BaseLoader)
+            value = parse_yaml(value, name)
         except yaml.YAMLError:
             raise refusal from None
     if isinstance(value, dict) != (shape is dict):
         raise refusal
     if shape is dict:
-        keys, items = inner or (object, Any)
+        keys, items = inner if len(inner) == 2 else (object, Any)
         return {convert(name, k, keys): convert(f"{name}[{k}]", v, items) for k, v in value.items()}
     if isinstance(value, str | os.PathLike | numbers.Real):
         value = [value]

@@ -10,13 +10,14 @@ import keyword
 import re
 from pathlib import Path
 
-from ..base.errors import BadInput
+from ..base.errors import BadInput, check_names
 from ..base.files import check_writable, write_atomic
-from .notebooks import shipped
+from .notebooks import every_shipped, shipped
 
 # %% ../../nbs/batch/new.ipynb #91293864
-def new_notebook(name: str) -> Path:
-    """Write `NAME.ipynb`, and return its path. An existing file is never replaced."""
+def new_notebook(name: str, source: str | None = None) -> Path:
+    """Write `NAME.ipynb`, from the template or a shipped `source`. It never replaces a file."""
+    check_names([source] if source else [], known := every_shipped(), "robowb ships no notebook")
     path = Path(name.removesuffix(".ipynb") + ".ipynb").expanduser()
     check_writable(path)
     words = re.findall(r"[A-Za-z0-9]+", path.name.removesuffix(".ipynb"))
@@ -24,6 +25,9 @@ def new_notebook(name: str) -> Path:
         raise BadInput(f"{name!r} does not name a notebook. Try `robowb new my_idea`.")
     if path.exists():
         raise BadInput(f"{path} already exists. Choose another name, or move that file.")
+    if source:
+        write_atomic(path, known[source].read_bytes())
+        return path
     class_name = "".join(word[0].upper() + word[1:] for word in words)
     if not class_name.isidentifier() or keyword.iskeyword(class_name) or class_name == "Optional":
         class_name = f"Idea{class_name}"

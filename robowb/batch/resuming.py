@@ -21,6 +21,7 @@ from .notebooks import Notebook, open_notebook, shipped
 from .running import Job
 from ..engine.options import OPTION_TYPES, options_among, read_options
 from ..runs.folder import STAGES, RunFolder
+from ..runs.trust import ask_to_run
 
 # %% ../../nbs/batch/resuming.ipynb #f2babdd5
 def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
@@ -30,10 +31,10 @@ def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
         [*manifest["method"]["config"], *OPTION_TYPES],
         f"The run {shown(run)} has no parameter",
     )
-    cell = v4.new_code_cell(
-        f"import robowb\n\nrobowb.Run({str(run.path)!r}).resume(**{plain(changes)!r});"
-    )
-    place = Path(manifest["call"]["file"] or Path.cwd() / "resume")
+    own_code = not manifest["method"]["class"]
+    opened = f"robowb.Run({str(run.path)!r}, trust={own_code})"
+    cell = v4.new_code_cell(f"import robowb\n\n{opened}.resume(**{plain(changes)!r});")
+    place = Path((own_code and manifest["call"]["file"]) or Path.cwd() / "resume")
     return Job(
         Notebook(shown(run), place, json.dumps(v4.new_notebook(cells=[cell]))),
         {},
@@ -69,9 +70,12 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
 def _job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     manifest = run.manifest
     name, file = manifest["notebook"], manifest["call"]["file"]
+    if not (is_shipped := manifest["method"]["class"]):
+        # Asked here, because the kernel will have nobody to ask.
+        ask_to_run(run.path)
     if file and name in shipped("train"):
         return _from_notebook(run, open_notebook(name), changes)
-    if file and os.path.exists(file) and not manifest["method"].get("whole", True):
+    if file and os.path.exists(file) and not (is_shipped or manifest["method"]["whole"]):
         return _from_notebook(run, open_notebook(file), changes)
     return _from_stored_method(run, changes)
 

@@ -106,11 +106,9 @@ class Cluster:
         return found | self.options
 
 
-def cluster_for(slurm: bool | Mapping[str, Any], detach: bool) -> Cluster | None:
+def cluster_for(slurm: bool | Mapping[str, Any]) -> Cluster | None:
     """The cluster, if it is asked for. A mapping holds options, which win over the settings."""
     if not slurm and not isinstance(slurm, Mapping):
-        if detach:
-            raise BadInput("Only Slurm's jobs can be detached. Add --slurm, or leave detach out.")
         return None
     try:
         words = shlex.split(settings().slurm_options)

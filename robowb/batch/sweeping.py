@@ -7,6 +7,7 @@ __all__ = ['sweep']
 
 # %% ../../nbs/batch/sweeping.ipynb #59a4e3dc
 import collections
+import functools
 import os
 import shlex
 import time
@@ -15,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..base import detaching
+from ..base.detaching import new_log
 from ..base.errors import BadInput, RunFailed, Stopped
 from ..base.files import absolute, check_writable, write_json
 from ..base.progress import note, print_columns, shown
@@ -31,7 +34,7 @@ from .report import write_report
 from .running import run_jobs
 from .sbatch import Cluster, cluster_for
 from .slurm import follow, submit
-from ..runs.lock import hold, wait_until_free
+from ..runs.lock import hold, is_held, wait_until_free
 from ..runs.standing import standing
 from ..runs.sweeps import SWEEP_FILE, SWEEP_FORMAT, read_sweep
 from ..runs.tickets import OPEN, is_open, issue, read_ticket, stamp
@@ -187,6 +190,10 @@ def _conclude(folder: Path, board: Board) -> "Comparison":
     return comparison
 
 
+def _carry_out_alone(plan: _Plan, most: int | None) -> None:
+    print(_conclude(plan.folder, _carry_out(plan, most, None, False)))
+
+
 def sweep(
     file: str | os.PathLike[str] | None = None,
     *,
@@ -213,7 +220,7 @@ def sweep(
     jobs         the most runs at a time; by default one for each free GPU, or each core
     dry_run      only check and list the runs, and return nothing
     slurm        True, or sbatch's options, such as {"time": "8:00:00"}, to submit the runs
-    detach       leave them to Slurm at once, and return nothing
+    detach       leave the runs to Slurm, or to a process of their own, and return nothing
 
     The same call again does only what is missing. A run that fails stays in the comparison.
     Raises `BadInput` before anything is started, `Stopped` after a stop, and `RunFailed` if every
@@ -226,7 +233,7 @@ def sweep(
     spec |= {key: value for key, value in given.items() if value is not None}
     if not file:
         spec["parameters"], changes = changes, {}
-    made, cluster = make_grid(spec, changes), cluster_for(slurm, detach)
+    made, cluster = make_grid(spec, changes), cluster_for(slurm)
     name = Path(file).stem if file else f"{made.notebook.path.stem}-sweep"
     folder = absolute(out or settings().runs_dir / name)
     if not dry_run:
@@ -236,6 +243,11 @@ def sweep(
     plan.check(bool(cluster), dry_run)
     if dry_run:
         plan.list_runs()
+        return None
+    if detach and not cluster:
+        log, work = new_log(folder.name), functools.partial(_carry_out_alone, plan, jobs)
+        detaching.detach(work, lambda told: is_held(folder), log)
+        note(f"It goes on in the background, and prints to {shown(log)}. `robowb status` shows it.")
         return None
     board = _carry_out(plan, jobs, cluster, detach)
     if detach:

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.job import current_job
+from ..base.progress import note
 from .options import options_among, read_options
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/calls.ipynb #568356a1
 # These are permissions for one launch, and no part of the experiment.
-ONCE = ("restart", "allow_change")
+ONCE = ("restart", "allow_change", "detach")
 _FITS = itertools.count()
 
 
@@ -49,6 +50,8 @@ def new_call(options: Mapping[str, Any]) -> Call:
     resume = job.get("resume") or {}
     resumed = resume.get("fit") == number
     given = read_options({**options, **(resume["options"] if resumed else {})})
+    if job and given.pop("detach", False):
+        note("Under `robowb run`, detach is ignored. To leave the command running, add --detach.")
     record = {
         "notebook": job.get("notebook") or os.environ.get("JPY_SESSION_NAME"),
         # Only a notebook that the command has run can be run again.

@@ -54,6 +54,7 @@ class Options:
     init_from: str | None = None
     allow_change: list[str] | None = None
     restart: bool = False
+    detach: bool = False
     out: str | None = None
 
     def contract(self) -> dict[str, Any]:

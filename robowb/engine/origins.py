@@ -27,6 +27,7 @@ from .pruning import training_contract
 from .stored import method_entry, method_files, restore_method, unedited_files
 from ..runs.contract import names_data, normal_value, path_or_value
 from ..runs.folder import RunFolder
+from ..runs.trust import trust_run
 
 # %% ../../nbs/engine/origins.ipynb #b660540a
 @dataclass
@@ -53,6 +54,12 @@ class Origin:
 
 def _given(method: Method, run: Path) -> Method:
     return method
+
+
+def _stored(entry: Mapping[str, Any], run: Path) -> Method:
+    """The launcher has asked for consent, and a rank has nobody to ask."""
+    trust_run(run)
+    return restore_method(run, entry, {})
 
 
 def from_live(method: Method) -> Origin:
@@ -108,9 +115,7 @@ def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = N
     } | fields
     contract |= {"revision": method.revision} if "revision" in manifest["contract"] else {}
     entry["config"] = entry["config"] | config
-    return Origin(
-        method, contract, entry, files, functools.partial(restore_method, entry=entry, changes={})
-    )
+    return Origin(method, contract, entry, files, functools.partial(_stored, entry))
 
 # %% ../../nbs/engine/origins.ipynb #46a37f29
 def with_files(contract: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,6 +54,12 @@ def _out(given: Mapping[str, Any]) -> Path | None:
     return absolute(given["out"]) if "out" in given else None
 
 
+def _wait_for(run: Path, given: Mapping[str, Any]) -> None:
+    """A call with `detach` may find its own launch still training."""
+    if not given.get("detach"):
+        wait_until_free(run)
+
+
 def _inherited(run: RunFolder | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a run fixed at its first launch, for a call that leaves them open."""
     contract = run.manifest["contract"] if run and not given.get("restart") else {}
@@ -166,7 +172,7 @@ def _place_run(
     if out is None:
         _check_allowed(allowed, origin, wanted.contract)
         out = automatic_folder(settings().runs_dir, identity["method"], wanted)
-    wait_until_free(out)
+    _wait_for(out, given)
     run = stored_run(out)
     _check_allowed(allowed, origin, wanted.contract, run.manifest["contract"] if run else {})
     going_on = run if run and not options.restart and continues(run, wanted, resumed) else None
@@ -199,7 +205,7 @@ def make_plan(origin: Origin, given: Mapping[str, Any], resumed: bool) -> Plan:
     for name, hook in misspelt_hooks(type(origin.method)).items():
         note(f"robowb never calls {name}(). Did you mean the hook {hook}()?")
     if out := _out(given):
-        wait_until_free(out)
+        _wait_for(out, given)
     init_from = _init_from(given, resumed)
     with explain_missing_data(RunFolder(out)) if resumed and out else contextlib.nullcontext():
         prepared = Prepared(origin.method)

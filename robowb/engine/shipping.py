@@ -88,7 +88,8 @@ def pack(content: Any) -> Parcel:
     except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
         raise BadInput(
             f"The method cannot be sent to other processes: {error}. It uses such an object, as "
-            "an attribute or a global. Create that inside prepare(), or train with nproc=1."
+            "an attribute or a global. Create that inside prepare(), or train with nproc=1 and "
+            "without detach."
         ) from None
     parcel.content = buffer.getvalue()
     return parcel

@@ -28,6 +28,7 @@ from ..base.values import convert
 from .capture import Capture
 from .method import Method, declared_fields, is_shipped
 from ..runs.contract import normal_source
+from ..runs.trust import ask_to_run, trust_own
 
 # %% ../../nbs/engine/stored.ipynb #ec50d3a0
 METHOD_FORMAT = 1
@@ -54,6 +55,7 @@ def method_files(method: Method, capture: Capture) -> dict[str, bytes]:
     for name, file in capture.modules.items():
         ending = "/__init__.py" if file.name == "__init__.py" else ".py"
         files[f"modules/{name.replace('.', '/')}{ending}"] = file.read_bytes()
+    trust_own(files)
     return files
 
 
@@ -160,6 +162,7 @@ def restore_method(
             )
         config, attributes = entry["config"], {}
     else:
+        ask_to_run(run)
         program = _run_program(run / "method")
         cls, config, attributes = program["METHOD"], program["CONFIG"], program["ATTRIBUTES"]
         # What a resumed run has changed since the source was written.

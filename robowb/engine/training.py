@@ -8,7 +8,6 @@ __all__ = ['train']
 # %% ../../nbs/engine/training.ipynb #de2fe90c
 import shlex
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..base.stopping import Abandoned, StopRequest, stop_on_signals
 from ..base.values import several
 from ..data.generators import borrowed_generators
 from .calls import Call
+from .detached import goes_on, start_detached
 from .devices import torch_settings
 from .failures import fail
 from .hosting import host
@@ -39,6 +39,7 @@ from .task import Task
 from .transfer import describe_keys
 from ..runs.checkpoints import find_checkpoint, keep_newest, last_saved_step, pointed_at
 from ..runs.folder import RunFolder, record_end, write_status
+from ..runs.following import Watcher
 from ..runs.launches import changes_text
 from ..runs.lock import hold, stop_requested
 from ..runs.metrics import sort_lines
@@ -46,9 +47,6 @@ from ..runs.placing import move_aside, stored_run
 from ..runs.recovery import mend_metrics, rewind
 
 # %% ../../nbs/engine/training.ipynb #53502975
-type Watcher = Callable[[RunFolder], AbstractContextManager[Callable[[], None]]]
-
-
 def _mention_changes(manifest: Mapping[str, Any]) -> None:
     if changes := changes_text(manifest["changes"]):
         note(f"It has these changes: {changes}.")
@@ -157,13 +155,17 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
 
 
 def train(origin: Origin, call: Call, watch: Watcher) -> Path:
-    """Train until the run is finished, and return its folder. `watch` shows its progress."""
+    """Train until the run is finished or detached, and return its folder. `watch` shows that."""
     # Under the command, a second Ctrl-C is the command's to answer.
     signals = stop_on_signals(second_leaves=current_job() is None)
     with borrowed_generators(), explain_missing_extras(), signals as stop:
         try:
             with stop.interruptible():
                 plan = make_plan(origin, call.options, call.resumed)
+                if plan.options.detach and not _is_done(plan, origin):
+                    if not goes_on(plan):
+                        start_detached(train, plan, origin, call)
+                    return plan.path
         except Abandoned as reason:
             raise Stopped(
                 f"Stopped before any training ({reason}). Run the same cell or command again."

@@ -25,7 +25,8 @@ STOP_REASON = "robowb stop"
 def _refusal(folder: Path) -> BadInput:
     return BadInput(
         f"{shown(folder)} is being trained by another process. "
-        "Wait for it, end it with `robowb stop`, or choose another `out`."
+        "Follow it with robowb.Run(path).attach(), end it with `robowb stop`, or choose another "
+        "`out`."
     )
 
 

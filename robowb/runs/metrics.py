@@ -41,7 +41,7 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
     """The row that a whole line holds, if it holds one."""
     try:
         row = json.loads(line) if line.endswith(b"\n") else None
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return (
         row
