@@ -7,6 +7,7 @@ SEED ?= 0
 B ?= loader
 
 .PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test gpu-check bench
+.PHONY: browser-test wheel-test git-test site
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -29,7 +30,7 @@ dev:
 	@scripts/setup.sh dev lerobot metaworld peers peft pusht transformers wan
 
 cells: dev ## only the library notebooks' own cells
-	$(BIN)/nbdev-test --n-workers 2
+	XDG_STATE_HOME="$(CURDIR)/.venv/state" $(BIN)/nbdev-test --n-workers 2
 
 lint: dev ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/ruff check
@@ -54,6 +55,19 @@ chaos: setup ## kill a run KILLS times at random moments, and check that it ends
 
 slurm-test: dev ## the tests of Slurm jobs, beside a Slurm of their own; needs root
 	scripts/with_slurm.sh $(BIN)/pytest -m slurm
+
+browser-test: dev ## JupyterLab and the reports in Chromium; leaves its pictures in screenshots/
+	@scripts/setup.sh browser
+	$(BIN)/pytest -m browser tests/test_browser.py
+
+wheel-test: setup ## install a built wheel outside this folder, and use it as a stranger would
+	scripts/try_install.sh wheel
+
+git-test: setup ## the same from the last commit, by its git URL
+	scripts/try_install.sh git
+
+site: dev ## build the manual and the notebooks into _docs/, with nbdev and Quarto
+	scripts/with_quarto.sh $(BIN)/python scripts/build_site.py
 
 gpu-check: dev ## the CUDA tests, and each method's reference model with its speed and memory
 	@$(BIN)/pytest -q -m gpu; tests=$$?; $(BIN)/python scripts/gpu_check.py && exit $$tests

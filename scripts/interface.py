@@ -22,6 +22,35 @@ from robowb.engine.options import Options
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/interface.md"
 MARK = "<!-- What follows is written by scripts/interface.py. -->\n"
+# Only robowb makes these, so their constructors are not public.
+RETURNED = {
+    "Actor",
+    "Codes",
+    "Comparison",
+    "Demonstrations",
+    "Episodes",
+    "Evaluation",
+    "LeWM",
+    "Policy",
+    "Rollouts",
+    "Similar",
+    "SkillPolicy",
+    "Stages",
+    "Step",
+    "Stream",
+    "TransitionEncoder",
+}
+# These have no underscore only because several of robowb's modules share them.
+INTERNAL = {
+    "Episodes": {"record"},
+    "LeWM": {"blocks", "collapsed", "cost", "embed", "forward", "pixel_deviation", "pixel_mean"},
+    "Policy": {"forward"},
+    "Pretrain": {"among", "augments", "reach"},
+    "SkillPolicy": {"head", "likeliest", "observer", "shares"},
+    "Step": {"events"},
+    "TransitionEncoder": {"forward", "taught"},
+    "Vocabulary": {"learn", "spans", "targets"},
+}
 
 
 def signature(function: Any) -> str:
@@ -35,13 +64,17 @@ def signature(function: Any) -> str:
 def members(cls: type) -> Iterator[str]:
     """What robowb's classes give a class. A method's own hooks are listed once, under `Method`."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("robowb.")]
-    hooks = dir(robowb.Method) if cls is not robowb.Method and robowb.Method in ours else ()
+    hooks = (
+        [*dir(robowb.Method), "facts", "run_seed"]
+        if cls is not robowb.Method and robowb.Method in ours
+        else ()
+    )
     fields = declared_fields(cls) if hooks else {}
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
-    for name in sorted(names - {*hooks, *fields}):
+    for name in sorted(names - {*hooks, *fields, *INTERNAL.get(cls.__name__, ())}):
         if name[0] != "_":
             member = getattr(cls, name, None)
-            yield f"    .{name}{signature(member) if inspect.isroutine(member) else ''}"
+            yield f"    .{name}{signature(member) if inspect.isfunction(member) or inspect.ismethod(member) else ''}"
 
 
 def describe(name: str, thing: Any) -> Iterator[str]:
@@ -55,7 +88,7 @@ def describe(name: str, thing: Any) -> Iterator[str]:
         yield f"    presets: {', '.join(thing.presets)}"
         yield from members(thing)
     else:
-        yield name + signature(thing)
+        yield name + ("" if name in RETURNED else signature(thing))
         yield from members(thing)
 
 

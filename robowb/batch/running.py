@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput, Explained, Stopped
-from ..base.files import write_atomic
+from ..base.files import plain, write_atomic
 from ..base.progress import Progress, note, shown
 from ..base.settings import settings
 from ..base.stopping import StopRequest, stop_on_signals
@@ -50,7 +50,9 @@ class Job:
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.parameters = self.notebook.check(self.parameters)
+        # A parameter without a declared type would keep a `Path`, which papermill cannot inject.
+        given = {k: plain(v) if isinstance(v, Path) else v for k, v in self.parameters.items()}
+        self.parameters = self.notebook.check(given)
         if not self.out and isinstance(out := self.parameters.get("out"), str):
             self.out = Path(out).expanduser()
 

@@ -1,0 +1,87 @@
+"""Build the nbdev site into _docs/: the README, the manual and every notebook. It needs Quarto.
+
+nbdev only sees nbs/, so the pages are put beside the notebooks in a temporary copy.
+"""
+
+import html
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+ROOT = Path(__file__).resolve().parent.parent
+LAYERS = ["methods", "engine", "data", "envs", "runs", "outcomes", "analysis", "batch", "base"]
+
+
+def as_page(text: str) -> str:
+    """Markdown whose links lead to the site's pages. Other files of the repository are not there."""
+    text = re.sub(r"\[([^][]+)\]\((?:\.\./)?(?:LICENSE|papermill_runs/[^)]*)\)", r"\1", text)
+    text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", text).replace("README.md", "index.md")
+    return re.sub(r"(\]\([\w./-]+)\.md\b", r"\1.qmd", text)
+
+
+def configuration(readme: str) -> dict[str, Any]:
+    """Quarto's, with the manual in the order of the README's table."""
+    pages = re.findall(r"\((docs/[\w-]+)\.md\)", readme.partition("## The manual")[2])
+    library = [{"section": name, "contents": f"{name}/**"} for name in LAYERS]
+    sidebar = [
+        "index.qmd",
+        {"section": "Manual", "contents": [f"{page}.qmd" for page in dict.fromkeys(pages)]},
+        {"section": "Tutorials", "contents": "tutorials/*"},
+        {"section": "Training notebooks", "contents": "train/*"},
+        {"section": "Reports", "contents": "reports/*"},
+        {"section": "Library", "contents": [{"auto": "/*.ipynb"}, *library]},
+    ]
+    return {
+        "project": {"type": "website", "output-dir": "_docs"},
+        "format": {"html": {"theme": "default", "toc": True, "html-math-method": "mathml"}},
+        "from": "markdown+gfm_auto_identifiers-tex_math_dollars-citations",
+        "website": {
+            "title": "robowb",
+            "sidebar": {
+                "style": "docked",
+                "search": True,
+                "collapse-level": 1,
+                "contents": sidebar,
+            },
+        },
+    }
+
+
+def broken_links(site: Path) -> set[str]:
+    """The files that a page names and the site lacks."""
+    named = {
+        page.parent / urllib.parse.unquote(html.unescape(link))
+        for page in site.rglob("*.html")
+        for link in re.findall(r' (?:href|src)="([^"#:]+)[#"]', page.read_text())
+    }
+    return {str(path.resolve().relative_to(site)) for path in named if not path.exists()}
+
+
+def main() -> str | None:
+    """Returns what is wrong, if anything is."""
+    readme, site = (ROOT / "README.md").read_text(), ROOT / "_docs"
+    with tempfile.TemporaryDirectory() as folder:
+        nbs = shutil.copytree(ROOT / "nbs", Path(folder, "nbs"))
+        shutil.copytree(ROOT / "robowb", Path(folder, "robowb"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        for page in list(shutil.copytree(ROOT / "docs", nbs / "docs").glob("*.md")):
+            page.with_suffix(".qmd").write_text(as_page(page.read_text()))
+            page.unlink()
+        (nbs / "index.qmd").write_text(as_page(readme))
+        (nbs / "_quarto.yml").write_text(yaml.safe_dump(configuration(readme)))
+        subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=folder, check=True)
+        shutil.rmtree(site, ignore_errors=True)
+        shutil.copytree(Path(folder, "_docs"), site)
+    print(f"{len(list(site.rglob('*.html')))} pages. Open _docs/index.html.")
+    return f"Broken links: {', '.join(sorted(lost))}" if (lost := broken_links(site)) else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
