@@ -6,6 +6,7 @@
 __all__ = ['BOOKKEEPING', 'name_list', 'Vector', 'candidates', 'find_camera', 'choose_cameras', 'id_list']
 
 # %% ../../nbs/data/choosing.ipynb #c1cbb981
+import itertools
 import math
 import operator
 import re
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names, suggestion
 from .index import Index, Ints
+from .limits import MOST_LISTED_IDS
 
 # %% ../../nbs/data/choosing.ipynb #cc0202f4
 # Columns that only number the rows. A writer makes its own.
@@ -141,17 +143,24 @@ def id_list(what: str, ids: Any) -> Ints:
     refusal = BadInput(
         f"{what} is {ids!r:.60}. Give episode ids, such as [5], range(10) or '0,2,5-9'."
     )
+    too_many = BadInput(
+        f"{what} names over {MOST_LISTED_IDS:,} episodes. Name only those that the dataset has."
+    )
     if isinstance(ids, str):
         spans = [
             re.fullmatch(r"\s*(\d{1,8})\s*(?:-\s*(\d{1,8})\s*)?", part)
             for part in ids.strip("[] ").split(",")
         ]
-        ranges = [np.arange(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
-        if len(ranges) < len(spans) or not all(map(len, ranges)):
+        ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
+        if len(ranges) < len(spans) or not all(ranges):
             raise refusal
-        return np.unique(np.concatenate(ranges))
+        if sum(map(len, ranges)) > MOST_LISTED_IDS:
+            raise too_many
+        return np.unique(np.concatenate([np.arange(span.start, span.stop) for span in ranges]))
     try:
-        numbers = list(ids)
+        numbers = list(itertools.islice(ids, MOST_LISTED_IDS + 1))
+        if len(numbers) > MOST_LISTED_IDS:
+            raise too_many
         if any(isinstance(number, bool) for number in numbers):
             raise refusal
         return np.unique(np.array([operator.index(number) for number in numbers], np.int64))

@@ -6,6 +6,7 @@
 __all__ = ['lerobot_home', 'local_copies', 'download']
 
 # %% ../../nbs/data/hub.ipynb #2f2ad970
+import glob
 import os
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def _files_of(root: Path, ids: Ints) -> list[str] | None:
     paths = [meta.paths(number, camera) for number in ids.tolist() for camera in [None, *videos]]
     known = all(paths) or not meta.episodes.keys() >= set(ids.tolist())
     return (
-        sorted({"meta/*", *(path for alternatives in paths for path in alternatives)})
+        sorted({"meta/*", *(glob.escape(path) for alternatives in paths for path in alternatives)})
         if known
         else None
     )

@@ -18,13 +18,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..base.errors import BadInput
 from ..base.files import read_json, to_json
 from .findings import Finding, failed_ids
+from .limits import Allowance, PastLimit
 from .pictures import Size
 
 # %% ../../nbs/data/index.ipynb #769f6452
 # Part of the index's recipe. Raise it when a reader would index the same files differently.
-READERS_REVISION = 1
+READERS_REVISION = 2
 # A wider column is a depth map or a point cloud, and would make the index as large as the data.
 WIDEST_COLUMN = 4096
 
@@ -93,7 +95,8 @@ class _Form:
 class IndexWriter:
     """Takes what a reader finds. `about` becomes `index.json`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, allowance: Allowance | None = None) -> None:
+        self._allowance, self._row_bytes = allowance or Allowance(), 4
         self.about: dict[str, Any] = {"fps": None, "robot": None, "names": {}, "left_out": []}
         self.findings: list[Finding] = []
         self.lengths: dict[int, int] = {}
@@ -115,6 +118,16 @@ class IndexWriter:
         """Record an error."""
         self.findings.append(Finding("error", kind, problem, remedy, *where, **named))
 
+    def _check_size(self, rows: int) -> None:
+        """Each row has room in every column, so files that are each allowed may add up to more."""
+        try:
+            self._allowance.check(rows * (self._row_bytes + 16 * len(self.cameras)), "its index")
+        except PastLimit as error:
+            raise BadInput(
+                f"The dataset {error.problem} Check that its files have the same columns, or open "
+                "a part of them."
+            ) from None
+
     def _write_column(self, name: str, values: NDArray[Any]) -> None:
         shape, forms = values.shape[1:] or (1,), self._columns.setdefault(name, [])
         form = next(
@@ -128,6 +141,8 @@ class IndexWriter:
         if form is None:
             path = self._folder / f"{sum(map(len, self._columns.values()))}.column"
             forms.append(form := _Form(path, values.dtype.newbyteorder("="), shape))
+            self._row_bytes += form.dtype.itemsize * math.prod(shape)
+        self._check_size(self._rows + len(values))
         form.parts.append(len(self._added))
         form.extend_to(self._rows)
         with form.path.open("ab") as file:
@@ -135,6 +150,7 @@ class IndexWriter:
 
     def add(self, rows: Rows) -> None:
         """Append the episodes of a file."""
+        self._check_size(self._rows + len(rows.task))
         for name, values in rows.columns.items():
             self._write_column(name, values)
         self._added.append((rows.file, rows.ids))
@@ -218,6 +234,7 @@ class IndexWriter:
 
     def finish(self) -> None:
         """Write `arrays.bin` and `index.json`."""
+        self._check_size(self._rows)
         columns = {name: self._usual_form(name) for name in self._columns}
         ids, files, sizes = sorted(self.lengths), dict[str, int](), {}
         arrays: dict[str, NDArray[Any]] = {

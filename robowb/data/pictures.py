@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..base.errors import BadInput
+from .limits import MOST_PIXELS, PastLimit, check_picture
 
 # %% ../../nbs/data/pictures.ipynb #301b0d17
 type Picture = NDArray[np.uint8]
@@ -37,7 +38,12 @@ def as_rgb(array: Picture) -> Picture:
 
 def decode_picture(content: bytes) -> Picture:
     """The picture in a PNG, JPEG or similar file. Of 16 bits, the upper 8 are kept."""
-    with Image.open(io.BytesIO(content), formats=["PNG", "JPEG", "WEBP", "BMP", "TIFF"]) as image:
+    try:
+        image = Image.open(io.BytesIO(content), formats=["PNG", "JPEG", "WEBP", "BMP", "TIFF"])
+    except Image.DecompressionBombError:
+        raise PastLimit("has a huge picture", f"{MOST_PIXELS:,} pixels", "scale it down") from None
+    with image:
+        check_picture(image.height, image.width)
         if image.mode.startswith("I"):
             return as_rgb((np.asarray(image) >> 8).astype(np.uint8)[..., None])
         return np.array(image.convert("RGB"))

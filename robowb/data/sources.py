@@ -7,6 +7,7 @@ __all__ = ['HDF5_ENDINGS', 'UNFINISHED', 'Source']
 
 # %% ../../nbs/data/sources.ipynb #feedef4e
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from .cache import cached
 from .digests import content_digest
 from .findings import BadData, Unreadable, reading
 from .index import READERS_REVISION, Index, IndexWriter, Ints
+from .limits import Allowance
 from .pictures import Picture, Size, resized
 from .readers.reader import Reader
 
@@ -33,13 +35,14 @@ UNFINISHED = ".unfinished"
 
 def _hdf5_reader(root: Path, names: list[str]) -> Reader:
     from robowb.data.readers.flat import FlatReader, open_hdf5
+    from robowb.data.readers.hdf5 import member
     from robowb.data.readers.robomimic import RobomimicReader
 
     failure = ""
     for name in names:
         try:
             with reading(root / name), open_hdf5(root / name) as file:
-                is_flat, has_demos = "ep_len" in file, hasattr(file.get("data"), "keys")
+                is_flat, has_demos = "ep_len" in file, hasattr(member(file, "data"), "keys")
         except Unreadable as error:
             failure = failure or f"{shown(root / name)} {error}"
             continue
@@ -124,7 +127,8 @@ class Source:
         )
 
     def _scan(self, folder: Path) -> None:
-        self.reader.scan(writer := IndexWriter(folder))
+        files = (self.reader.root / name for name in self.reader.files)
+        self.reader.scan(writer := IndexWriter(folder, Allowance(files, most=math.inf)))
         writer.finish()
 
     def _hash_pictures(self, camera: str, folder: Path) -> None:

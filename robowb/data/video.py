@@ -8,6 +8,8 @@ __all__ = ['Video', 'Probe', 'probe', 'encode']
 # %% ../../nbs/data/video.ipynb #b8b7e6fb
 import contextlib
 import io
+import itertools
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -19,6 +21,7 @@ from av.video.reformatter import Colorspace, VideoReformatter
 from numpy.typing import NDArray
 
 from .findings import Unreadable, reading
+from .limits import MOST_FRAMES, MOST_PIXELS, PastLimit, check_picture
 from .pictures import Picture, Size
 
 # %% ../../nbs/data/video.ipynb #90c27979
@@ -32,11 +35,14 @@ class Video:
     def __init__(self, path: Path) -> None:
         # Only video containers: a playlist under a video's name could lead to other files.
         allowed = {"format_whitelist": "mov,matroska,avi"}
+        # The decoder has its own limit: opening decodes a frame, and a later one may be larger.
+        bounded = {"max_pixels": str(MOST_PIXELS)}
         self.container = av.open(
-            f"file:{path}", container_options=allowed, metadata_errors="ignore"
+            f"file:{path}", options=bounded, container_options=allowed, metadata_errors="ignore"
         )
         self.stream = self.container.streams.video[0]
         self.stream.codec_context.thread_count = 1
+        self.stream.codec_context.options = dict(bounded)
         self._converter = VideoReformatter()
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._last: int | None = None
@@ -78,7 +84,41 @@ class Video:
         )
         return np.asarray(rgb.to_ndarray(), np.uint8)
 
-# %% ../../nbs/data/video.ipynb #3d0c5013
+# %% ../../nbs/data/video.ipynb #3931050d
+_WAY_TO_COUNTS = [b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsz"]
+
+
+def _announced(file: int, start: int, end: int, depth: int = 0) -> int:
+    """The frames and sound samples that the boxes in a part of a file announce."""
+    total = 0
+    while start + 8 <= end:
+        head = os.pread(file, 16, start)
+        size, skip = int.from_bytes(head[:4]) or end - start, 8
+        if size == 1:
+            size, skip = int.from_bytes(head[8:16]), 16
+        if size < skip:
+            break
+        if head[4:8] == _WAY_TO_COUNTS[depth] == b"stsz":
+            total += int.from_bytes(os.pread(file, 4, start + skip + 8))
+        elif head[4:8] == _WAY_TO_COUNTS[depth]:
+            total += _announced(file, start + skip, min(end, start + size), depth + 1)
+        start += size
+    return total
+
+
+def _too_long() -> PastLimit:
+    return PastLimit("has too many frames", f"{MOST_FRAMES:,}", "cut it into several")
+
+
+def _open_checked(path: Path) -> Video:
+    with io.FileIO(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        # Raw sound has many more samples than that, but a byte for each.
+        if _announced(file.fileno(), 0, size) > max(MOST_FRAMES, size):
+            raise _too_long()
+    return Video(path)
+
+# %% ../../nbs/data/video.ipynb #34524ef9
 @dataclass
 class Probe:
     """A video's frames in the order of showing: `places` has each one's timestamp and keyframe."""
@@ -98,13 +138,23 @@ class Probe:
 
 def probe(path: Path) -> Probe:
     """What a video holds. Of one that is cut short, the frames before the cut."""
-    with reading(path), contextlib.closing(Video(path)) as video:
+    with reading(path), contextlib.closing(_open_checked(path)) as video:
         stream, context = video.stream, video.stream.codec_context
+        check_picture(context.height, context.width)
+        if stream.frames > MOST_FRAMES:
+            raise _too_long()
+        demuxed = video.container.demux(stream)
         packets = [
             (p.dts if p.pts is None else p.pts, p.dts or 0, p.is_keyframe, p.is_discard)
-            for p in video.container.demux(stream)
+            for p in itertools.islice(demuxed, MOST_FRAMES + 1)
             if p.size and not p.is_corrupt
         ]
+        if next(demuxed, None) is not None:
+            raise _too_long()
+        if packets and not context.width:
+            # The decoder forgets a size that it has refused.
+            claim = "has frames whose size is too large or unknown"
+            raise PastLimit(claim, f"{MOST_PIXELS:,} pixels", "scale them down")
         if not packets or not context.format:
             raise Unreadable("holds no frames.")
         stamps, decoded_at, is_key, discarded = np.array(packets, np.int64).T

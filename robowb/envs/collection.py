@@ -25,6 +25,7 @@ from ..base.progress import Progress, note, shown
 from ..base.settings import settings
 from ..base.values import last_line, several
 from ..data import budget
+from ..data.limits import parse_json, read_whole
 from ..data.opening import open_dataset
 from ..data.readers.flat import open_hdf5
 from ..data.writers.converting import hdf5_file, staged
@@ -64,11 +65,11 @@ def camera_names(env: Simulator) -> dict[str, str]:
 
 def record_of(path: Path) -> dict[str, Any] | None:
     """How a dataset was collected, if it was."""
-    with contextlib.suppress(OSError, ValueError, KeyError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if (path / "meta").is_dir():
-            return dict(read_json(path / "meta/robowb.json")["collected"])
+            return dict(parse_json(read_whole(path / "meta/robowb.json"))["collected"])
         with open_hdf5(path / "data.h5" if path.is_dir() else path) as file:
-            return dict(json.loads(file.attrs["robowb"])["collected"])
+            return dict(parse_json(file.attrs["robowb"])["collected"])
     return None
 
 

@@ -7,6 +7,7 @@ __all__ = ['LeRobotReader']
 
 # %% ../../../nbs/data/readers/lerobot.ipynb #a09b635a
 import collections
+import math
 import re
 from pathlib import Path
 from typing import ClassVar
@@ -36,7 +37,7 @@ def _data_files(meta: Metadata, index: IndexWriter) -> dict[str, int | None]:
     else:
         named = collections.defaultdict(list)
         for file in parquet:
-            if match := re.search(r"/episode_(\d+)\.parquet$", file):
+            if match := re.search(r"/episode_(\d{1,18})\.parquet$", file):
                 named[int(match[1])].append(file)
         found = {}
         for number in sorted({*named, *meta.episodes}):
@@ -118,7 +119,7 @@ def _compare_tables(meta: Metadata, index: IndexWriter) -> None:
         for k, v in counts.items()
         if meta.info.get(k, v) != v
     ]
-    splits = re.findall(r"\d+:(\d+)", str(meta.info.get("splits")))
+    splits = re.findall(r"\d:(\d{1,18})", str(meta.info.get("splits")))
     if index.lengths and max(map(int, splits), default=0) > max(index.lengths) + 1:
         wrong.append(
             f"splits is {meta.info['splits']}, and the last episode is {max(index.lengths)}"
@@ -130,7 +131,7 @@ def _compare_tables(meta: Metadata, index: IndexWriter) -> None:
 def _compare_features(meta: Metadata, index: IndexWriter, rows: Rows) -> None:
     for name, values in rows.columns.items():
         dtype, shape = (meta.features.get(name, {}).get(key) for key in ("dtype", "shape"))
-        if (dtype and dtype != values.dtype.name) or (shape and np.prod(shape) != values[0].size):
+        if (dtype and dtype != values.dtype.name) or (shape and math.prod(shape) != values[0].size):
             problem = (
                 f"{name} is said to be {dtype} {shape}, and is {values.dtype} "
                 f"{list(values.shape[1:])}."

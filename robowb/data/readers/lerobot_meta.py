@@ -7,7 +7,6 @@ __all__ = ['CORRECT', 'read_info', 'dimension_names', 'Metadata']
 
 # %% ../../../nbs/data/readers/lerobot_meta.ipynb #9dddc911
 import contextlib
-import json
 import posixpath
 import re
 from collections.abc import Callable, Iterable
@@ -22,6 +21,18 @@ from ...base.errors import BadInput
 from ...base.progress import shown
 from ...base.values import convert
 from ..findings import RESTORE, Finding, Unreadable, reading
+from robowb.data.limits import (
+    DEEPEST,
+    LARGEST_ID,
+    LONGEST_NAME,
+    MOST_FEATURES,
+    PastLimit,
+    check_id,
+    parse_json,
+    read_whole,
+)
+from .parquet import check_records
+from .paths import fill_template
 
 # %% ../../../nbs/data/readers/lerobot_meta.ipynb #e2cda3bb
 CORRECT = "The files are used as they are. To be rid of this, correct the metadata."
@@ -40,7 +51,7 @@ def read_info(root: Path) -> dict[str, Any]:
     path = root / "meta/info.json"
     try:
         with reading(path):
-            info: dict[str, Any] = json.loads(path.read_bytes())
+            info: dict[str, Any] = parse_json(read_whole(path))
     except Unreadable as error:
         raise BadInput(f"{shown(path)} {error}") from None
     features = info.get("features") if isinstance(info, dict) else None
@@ -52,6 +63,11 @@ def read_info(root: Path) -> dict[str, Any]:
         )
     if not isinstance(features, dict) or not all(isinstance(f, dict) for f in features.values()):
         raise BadInput(f"{shown(path)} has no table of features. {RESTORE}")
+    if len(features) > MOST_FEATURES or max(map(len, features), default=0) > LONGEST_NAME:
+        raise BadInput(
+            f"{shown(path)} has over {MOST_FEATURES:,} features, or one whose name has over "
+            f"{LONGEST_NAME:,} characters. Remove those that you do not need."
+        )
     return info | {"codebase_version": f"v{version.removeprefix('v')}"}
 
 
@@ -70,18 +86,21 @@ def dimension_names(names: Any) -> list[str]:
 
 # %% ../../../nbs/data/readers/lerobot_meta.ipynb #ea7fe9a7
 def _json_lines(path: Path) -> list[dict[str, Any]]:
-    lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+    lines = [line for line in read_whole(path).splitlines() if line.strip()]
     try:
-        return list(map(json.loads, lines))
+        return list(map(parse_json, lines))
+    except PastLimit:
+        raise
     except ValueError:
         # A recording that was interrupted may end in half a line. Its files are still found.
-        return list(map(json.loads, lines[:-1] or lines))
+        return list(map(parse_json, lines[:-1] or lines))
 
 
 def _parquet_records(path: Path) -> list[dict[str, Any]]:
     with pq.ParquetFile(path) as file:
         # The statistics are most of an episodes table, and are not trusted.
         names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+        check_records(path, file, names)
         table = file.read(names)
     texts = [
         f.name
@@ -104,7 +123,8 @@ class Metadata:
         self.features: dict[str, dict[str, Any]] = self.info["features"]
         for feature in self.features.values():
             sides = np.ravel(np.array(feature.get("shape"), object)).tolist()
-            feature["shape"] = sides if all(isinstance(side, int) for side in sides) else None
+            is_shape = len(sides) <= DEEPEST and all(isinstance(side, int) for side in sides)
+            feature["shape"] = sides if is_shape else None
             feature["dtype"] = str(feature.get("dtype") or "").strip().lower()
         self.cameras = self._find_cameras()
         self.episodes = self._table("episodes", "episode_index")
@@ -148,7 +168,7 @@ class Metadata:
             )
             try:
                 with reading(self.root / file):
-                    table |= {int(row[key]): row for row in read(self.root / file)}
+                    table |= {check_id(int(row[key])): row for row in read(self.root / file)}
             except Unreadable as error:
                 cure = remedy if error.remedy == RESTORE else error.remedy
                 self.findings.append(
@@ -192,7 +212,7 @@ class Metadata:
             places |= {
                 name: int(value)
                 for name, value in indices.items()
-                if isinstance(value, int | float) and value >= 0
+                if isinstance(value, int | float) and 0 <= value <= LARGEST_ID
             }
         else:
             chunk = self.info.get("chunks_size")
@@ -200,15 +220,12 @@ class Metadata:
             places |= {
                 "episode_index": number,
                 "episode_chunk": number // chunk,
-                "total_episodes": self.info.get("total_episodes"),
             }
-        found = []
-        for template in (self.info.get(key), (_V3_LAYOUT if self.is_v3 else _V2_LAYOUT)[key]):
-            try:
-                found.append(posixpath.normpath(str(template or "{}").format(**places)))
-            except (LookupError, ValueError, AttributeError, TypeError):
-                continue
-        return found
+            if isinstance(total := self.info.get("total_episodes"), int):
+                places["total_episodes"] = total
+        templates = (self.info.get(key), (_V3_LAYOUT if self.is_v3 else _V2_LAYOUT)[key])
+        found = (fill_template(t, places) for t in templates if isinstance(t, str))
+        return [path for path in found if path]
 
     def locate(
         self, number: int, camera: str | None = None, others: Iterable[str] = ()
@@ -224,7 +241,7 @@ class Metadata:
         ):
             self._wrong_templates.add(key)
             problem, file = (
-                f"{key} {self.info.get(key)!r} does not lead to the files, such as {found}.",
+                f"{key} {self.info.get(key)!r:.200} does not lead to the files, such as {found}.",
                 "meta/info.json",
             )
             if not expected:

@@ -18,8 +18,11 @@ from numpy.typing import NDArray
 
 from ..findings import Unreadable
 from ..index import WIDEST_COLUMN, Ints, Rows, numbered_places
+from ..limits import Allowance, read_whole
 from ..pictures import Picture, decode_picture
 from .lerobot_meta import Metadata
+from .parquet import open_sharing, unpacked_bytes
+from .paths import inside
 
 # %% ../../../nbs/data/readers/lerobot_rows.ipynb #3d587169
 def _is_numeric(kind: Any) -> bool:
@@ -49,7 +52,7 @@ class PictureTable:
     """The encoded pictures in a parquet file. They come by row group, so the last one is kept."""
 
     def __init__(self, path: Path) -> None:
-        self._file = pq.ParquetFile(path)
+        self._file, self._allowance = open_sharing(path), Allowance(path)
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
         self._starts = np.cumsum([0, *(group.num_rows for group in groups)])
         self._loaded: tuple[str, int, Any] = ("", -1, None)
@@ -62,6 +65,7 @@ class PictureTable:
         """The picture in a row. One that is only named there lies under `root`."""
         group = int(np.searchsorted(self._starts, row, "right")) - 1
         if self._loaded[:2] != (camera, group):
+            self._allowance.check(unpacked_bytes(self._file, [camera], [group]), camera)
             self._loaded = (
                 camera,
                 group,
@@ -72,12 +76,12 @@ class PictureTable:
             cell = {"bytes" if isinstance(cell, bytes) else "path": cell}
         if cell.get("bytes"):
             return decode_picture(cell["bytes"])
-        named = Path(cell.get("path") or "")
-        if named.is_absolute() or ".." in named.parts or not (root / named).is_file():
+        named = inside(cell.get("path") or "")
+        if not named or not (root / named).is_file():
             raise Unreadable(
                 f"has no picture from {camera} in row {row}, nor names one in the dataset."
             )
-        return decode_picture((root / named).read_bytes())
+        return decode_picture(read_whole(root / named))
 
 # %% ../../../nbs/data/readers/lerobot_rows.ipynb #b31322fe
 def _instructions(
@@ -95,12 +99,13 @@ def _instructions(
     return texts, task
 
 
-def _numeric_columns(meta: Metadata, file: Any) -> dict[str, NDArray[Any]]:
+def _numeric_columns(meta: Metadata, file: Any, allowance: Allowance) -> dict[str, NDArray[Any]]:
     def declared(name: str, key: str) -> Any:
         return meta.features.get(name, {}).get(key)
 
     numeric = [field.name for field in file.schema_arrow if _is_numeric(field.type)]
-    names = [name for name in numeric if np.prod(declared(name, "shape") or 1) <= WIDEST_COLUMN]
+    names = [name for name in numeric if math.prod(declared(name, "shape") or ()) <= WIDEST_COLUMN]
+    allowance.take(unpacked_bytes(file, names), "its rows")
     table, columns = file.read(names, use_threads=False), {}
     for name in names:
         values = as_numbers(table[name])
@@ -134,7 +139,7 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
             return None
         if not count:
             raise Unreadable("has no rows.")
-        columns = _numeric_columns(meta, file)
+        columns = _numeric_columns(meta, file, Allowance(meta.root / name))
         embedded = [
             f.name
             for f in file.schema_arrow

@@ -52,9 +52,11 @@ class CameraScan:
 
     def _seconds(self, number: int) -> NDArray[np.float64]:
         row = self.meta.episodes.get(number, {})
-        return np.array(
-            [row.get(f"videos/{self.camera}/{end}_timestamp") for end in ("from", "to")], float
-        )
+        ends = [row.get(f"videos/{self.camera}/{end}_timestamp") for end in ("from", "to")]
+        try:
+            return np.array(ends, float).reshape(2)
+        except (ValueError, TypeError, OverflowError):
+            return np.full(2, np.nan)
 
     def is_recorded(self) -> bool:
         """Whether any episode has a video from this camera, or is said by the episodes table to."""

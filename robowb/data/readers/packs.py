@@ -7,7 +7,6 @@ __all__ = ['PACK_KIND', 'PACK_FORMAT', 'sample_key', 'PackReader']
 
 # %% ../../../nbs/data/readers/packs.ipynb #5e4aa2dc
 import io
-import json
 import os
 import tarfile
 from pathlib import Path
@@ -15,13 +14,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...base.disk import size_text
 from ...base.errors import BadInput
 from ...base.files import read_json
 from ...base.processes import threaded_map
 from ...base.progress import counted, shown
-from ..findings import Unreadable, attempt
+from ..findings import Unreadable, attempt, reading
 from ..index import IndexWriter, Rows
+from robowb.data.limits import (
+    LARGEST_HEADER,
+    Allowance,
+    PastLimit,
+    check_id,
+    check_piece,
+    parse_json,
+    read_whole,
+)
 from ..pictures import Picture, decode_picture
+from .arrays import parse_array
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/packs.ipynb #9ae52b30
@@ -31,6 +41,30 @@ PACK_KIND, PACK_FORMAT = "robowb-webdataset", 1
 def sample_key(episode: int, step: int) -> str:
     """What the names of a sample's members start with."""
     return f"{episode:06d}_{step:06d}"
+
+
+class _Headers(io.BufferedReader):
+    """A shard for `tarfile`, which reads an extended header whole, at whatever size it claims."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= LARGEST_HEADER:
+            raise PastLimit("has a huge header", size_text(LARGEST_HEADER), "convert it again")
+        return super().read(size)
+
+
+def _places(path: Path) -> dict[str, tuple[int, int]]:
+    """Where each member of a shard starts, and its size."""
+    places = {}
+    with _Headers(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        for member in tar:
+            if member.size < 0 or member.issparse() or not (member.isreg() or member.isdir()):
+                raise Unreadable(
+                    f"has a member {member.name!r:.80} that is a link, or otherwise no plain file.",
+                    "Convert the dataset again.",
+                )
+            check_piece(member.size, "a member")
+            places[member.name] = (member.offset_data, member.size)
+    return places
 
 
 class PackReader(Reader):
@@ -43,15 +77,17 @@ class PackReader(Reader):
 
     def _read_shard(self, manifest: dict[str, Any], shard: dict[str, Any]) -> Rows:
         name, (ids, lengths) = shard["file"], zip(*shard["episodes"], strict=True)
-        if name not in self.files:
-            raise Unreadable("is not there.")
+        places, allowance = _places(self.root / name), Allowance(self.root / name)
+        if (listed := sum(map(abs, lengths))) > len(places):
+            raise Unreadable(
+                f"has {len(places):,} members, and the manifest lists {listed:,} samples."
+            )
         keys = [
             sample_key(number, step)
             for number, length in shard["episodes"]
             for step in range(length)
         ]
-        with tarfile.open(self.root / name, "r:") as tar, io.FileIO(self.root / name) as file:
-            places = {member.name: (member.offset_data, member.size) for member in tar}
+        with io.FileIO(self.root / name) as file:
             wanted = ["json", *manifest["columns"].values(), *manifest["cameras"].values()]
             if (
                 whole := sum(all(f"{key}.{end}" in places for end in wanted) for key in keys)
@@ -62,17 +98,16 @@ class PackReader(Reader):
 
             def content(key: str, ending: str) -> bytes:
                 offset, size = places[f"{key}.{ending}"]
+                allowance.take(size, ending)
                 return os.pread(file.fileno(), size, offset)
 
             columns = {
-                column: np.stack(
-                    [np.load(io.BytesIO(content(key, ending)), allow_pickle=False) for key in keys]
-                )
+                column: np.stack([parse_array(content(key, ending), ending) for key in keys])
                 for column, ending in manifest["columns"].items()
             }
-            texts, task = np.unique(
-                [json.loads(content(key, "json"))["task"] for key in keys], return_inverse=True
-            )
+            # As objects, or each row would take the room of the longest text.
+            said = [str(parse_json(content(key, "json"))["task"]) for key in keys]
+            texts, task = np.unique(np.array(said, object), return_inverse=True)
             rows = Rows(name, ids, lengths, columns, texts.tolist(), task)
             for camera, ending in manifest["cameras"].items():
                 height, width, _ = decode_picture(content(keys[0], ending)).shape
@@ -86,30 +121,43 @@ class PackReader(Reader):
 
     def scan(self, index: IndexWriter) -> None:
         path = self.root / "manifest.json"
-        if (manifest := read_json(path)).get("kind") != PACK_KIND:
+        try:
+            with reading(path):
+                manifest = parse_json(read_whole(path))
+        except Unreadable as error:
+            raise BadInput(f"{shown(path)} {error}") from None
+        if not isinstance(manifest, dict) or manifest.get("kind") != PACK_KIND:
             raise BadInput(
                 f"{shown(path)} is not the manifest of one of robowb's WebDataset packs. "
                 "`robowb data convert PATH --to webdataset --out DIR` writes those."
             )
-        read_json(path, PACK_FORMAT)
+        present = set(self.files)
 
         def read(shard: dict[str, Any]) -> Rows | Unreadable:
+            # Before all else: explaining a failure opens the file, wherever its name leads.
+            if not isinstance(shard["file"], str) or shard["file"] not in present:
+                return Unreadable("is not there.")
             return attempt(self.root / shard["file"], lambda: self._read_shard(manifest, shard))
 
         try:
+            read_json(path, PACK_FORMAT)
             index.about |= {"format": "webdataset"} | {
                 key: manifest[key] for key in ("fps", "robot", "names")
             }
             shards = manifest["shards"]
             listed = [
-                (str(shard["file"]), [int(number) for number, _ in shard["episodes"]])
+                (str(shard["file"]), [check_id(int(number)) for number, _ in shard["episodes"]])
                 for shard in shards
             ]
             manifest["cameras"], manifest["columns"] = (
                 dict(manifest["cameras"]),
                 dict(manifest["columns"]),
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except PastLimit as error:
+            raise BadInput(f"{shown(path)} {error}") from None
+        except BadInput:
+            raise
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise BadInput(
                 f"{shown(path)} is damaged ({error!r}). Restore it from a copy."
             ) from None

@@ -6,18 +6,20 @@
 __all__ = ['CAMERAS', 'FOLDER_ENDING', 'PriseReader']
 
 # %% ../../../nbs/data/readers/prise.ipynb #c7ad6147
+import contextlib
 import itertools
 import re
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.lib import format as npy
 
 from ...base.progress import counted
 from ..findings import Unreadable, reading
 from ..index import IndexWriter, Rows, numbered_places
+from ..limits import check_picture
 from ..pictures import Picture, as_rgb, picture_size
+from .arrays import Archive
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/prise.ipynb #3ab39555
@@ -29,7 +31,7 @@ class _Pictures:
     """An episode's file. A camera is unpacked whole when it is first asked for."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._unpacked = np.load(path), dict[str, Any]()
+        self._file, self._unpacked = Archive(path), dict[str, Any]()
         self.close = self._file.close
 
     def of(self, key: str) -> Any:
@@ -38,22 +40,16 @@ class _Pictures:
         return self._unpacked[key]
 
 
-def _shape(file: Any, key: str) -> tuple[int, ...]:
-    with file.zip.open(f"{key}.npy") as member:
-        first = npy.read_magic(member) == (1, 0)
-        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(member)[0]
-
-
 class PriseReader(Reader):
     """One task's folder, or a folder of those."""
 
     usual_state: ClassVar = [["state"]]
 
-    def _rows(self, name: str, number: int, file: Any) -> Rows:
+    def _rows(self, name: str, number: int, file: Archive) -> Rows:
         if missing := {"state", "action"} - set(file):
             raise Unreadable(f"has no array `{min(missing)}`.", "Convert the episode again.")
         state, action = file["state"], file["action"].astype(np.float32)
-        shapes = {camera: _shape(file, key) for camera, key in CAMERAS.items() if key in file}
+        shapes = {camera: file.shape(key) for camera, key in CAMERAS.items() if key in file}
         sizes = {camera: picture_size(shape[1:]) for camera, shape in shapes.items()}
         if {len(state), *(shape[0] for shape in shapes.values())} != {len(action)}:
             raise Unreadable("has arrays of different lengths.", "Convert the episode again.")
@@ -64,6 +60,7 @@ class PriseReader(Reader):
         for camera, size in sizes.items():
             if not size:
                 raise Unreadable(f"has no pictures as `{CAMERAS[camera]}`.", "Convert it again.")
+            check_picture(*size)
             rows.add_camera(camera, numbered_places(0, range(len(state))), size)
         return rows
 
@@ -85,7 +82,10 @@ class PriseReader(Reader):
         index.about["format"], files = "prise-npz", sorted(self._numbered(index).items())
         for number, name in counted((one for one in files), "indexing", len(files), "file"):
             try:
-                with reading(self.root / name), np.load(self.root / name) as file:
+                with (
+                    reading(self.root / name),
+                    contextlib.closing(Archive(self.root / name)) as file,
+                ):
                     rows = self._rows(name, number, file)
             except Unreadable as error:
                 index.findings.append(error.finding(name, [number]))

@@ -16,25 +16,39 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ...base.errors import BadInput
+from ...base.progress import shown
 from ..index import IndexWriter
+from ..limits import DEEPEST, MOST_VISITS
 from ..pictures import Picture
 
 # %% ../../../nbs/data/readers/reader.ipynb #a2e65a99
 def listing(root: Path, tops: Iterable[str]) -> tuple[list[str], str]:
     """The files under some entries of `root`, and a stamp that changes when any of them does."""
     found: list[tuple[str, int, int, int]] = []
-    visited = set()
+    above = map(os.stat, Path(os.path.realpath(root)).parents)
+    visited = {(status.st_dev, status.st_ino) for status in above}
+    visits = collections.Counter[tuple[int, int]]()
 
     def visit(folder: int, prefix: str, names: Iterable[str]) -> None:
         for name in names:
             try:
                 # Relative to an open folder, so the system does not walk each whole path again.
                 status = os.stat(name, dir_fd=folder)
-                if not stat.S_ISDIR(status.st_mode):
+                if stat.S_ISREG(status.st_mode):
                     found.append(
                         (prefix + name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                     )
-                elif (identity := (status.st_dev, status.st_ino)) not in visited:
+                elif (
+                    stat.S_ISDIR(status.st_mode)
+                    and (identity := (status.st_dev, status.st_ino)) not in visited
+                ):
+                    visits[identity] += 1
+                    if prefix.count("/") >= DEEPEST or visits[identity] > MOST_VISITS:
+                        raise BadInput(
+                            f"{shown(root / prefix / name)} lies over {DEEPEST} folders deep, or "
+                            f"links lead to it in over {MOST_VISITS} ways. Remove it, or the links."
+                        )
                     visited.add(identity)
                     enter(os.open(name, os.O_RDONLY, dir_fd=folder), f"{prefix}{name}/")
                     visited.remove(identity)

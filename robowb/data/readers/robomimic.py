@@ -6,7 +6,6 @@
 __all__ = ['instruction_in_name', 'RobomimicReader']
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #3453d4a0
-import json
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,15 +15,19 @@ import numpy as np
 from ...base.progress import counted
 from ..findings import Unreadable, reading
 from ..index import IndexWriter, Rows, numbered_places
+from ..limits import ROW_BYTES, PastLimit, check_id, parse_json
 from ..pictures import Picture
-from .flat import Hdf5File, open_hdf5, sort_datasets, warn_of_pictures
+from .flat import Hdf5File, Unpacking, open_hdf5, sort_datasets, warn_of_pictures
+from .hdf5 import member, read_values
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #7367f470
 def _attribute(group: Any, name: str) -> dict[str, Any]:
     """An attribute that holds a JSON object, or an empty one."""
     try:
-        return dict(json.loads(group.attrs[name]))
+        return dict(parse_json(group.attrs[name]))
+    except PastLimit:
+        raise
     except (KeyError, ValueError, TypeError):
         return {}
 
@@ -44,15 +47,29 @@ class RobomimicReader(Reader):
         ["states"],
     ]
 
-    def _scan_demo(self, index: IndexWriter, name: str, demo: Any, number: int, text: str) -> None:
-        datasets = {key: demo.get(key) for key in demo if key not in ("obs", "next_obs")}
-        datasets |= {key: demo["obs"].get(key) for key in demo.get("obs", ())}
+    def _scan_demo(
+        self,
+        index: IndexWriter,
+        name: str,
+        demo: Any,
+        own: int,
+        number: int,
+        text: str,
+        unpacking: Unpacking,
+    ) -> None:
+        """Index the demo that has the number `own` in its file, and the id `number`."""
+        datasets = {key: member(demo, key) for key in demo if key not in ("obs", "next_obs")}
+        if hasattr(observations := member(demo, "obs"), "keys"):
+            datasets |= {key: member(observations, key) for key in observations}
         columns, cameras, others = sort_datasets(datasets, 0)
         length = (
             len(datasets["actions"])
             if "actions" in columns
             else min(map(len, columns.values()), default=0)
         )
+        unpacking.arrays.take(length * ROW_BYTES, f"the {length:,} rows of {demo.name}")
+        for key in cameras:
+            unpacking.camera(datasets[key], length)
         for key in [*columns, *cameras]:
             if len(datasets[key]) < length:
                 problem = (
@@ -77,9 +94,11 @@ class RobomimicReader(Reader):
         if (said := demo.attrs.get("num_samples", length)) != length:
             problem = f"{demo.name} has {length:,} rows, and num_samples is {said}."
             index.warn("wrong metadata", problem, "The rows are used as they are.", [number], name)
-        places = numbered_places(int(demo.name.rpartition("_")[2]), range(length))
+        places = numbered_places(own, range(length))
         values = {
-            key: dataset[:length] for key, dataset in columns.items() if len(dataset) >= length
+            key: read_values(dataset, unpacking.arrays, length)
+            for key, dataset in columns.items()
+            if len(dataset) >= length
         }
         texts = [str(_attribute(demo, "ep_meta").get("lang") or text)]
         rows = Rows(name, [number], [length], values, texts, np.zeros(length, np.int64))
@@ -92,7 +111,7 @@ class RobomimicReader(Reader):
         """Index a file whose ids start at `first`, and return where the next file's start."""
         if "data" not in file:
             raise Unreadable("has no group `data`.", "Move it out of the dataset's folder.")
-        data, pattern = file["data"], re.compile(r"demo_(0|[1-9]\d*)")
+        data, pattern = member(file, "data"), re.compile(r"demo_(0|[1-9]\d{0,17})")
         said = _attribute(data, "problem_info").get("language_instruction")
         said = said or instruction_in_name(name)
         text = (" ".join(said) if isinstance(said, list) else str(said)).strip('"')
@@ -102,10 +121,13 @@ class RobomimicReader(Reader):
         if strays := [key for key in data if not pattern.fullmatch(key)]:
             problem = f"has groups such as data/{strays[0]}, which are not read."
             index.warn("stray group", problem, "Name episodes demo_0, demo_1 and so on.", file=name)
+        check_id(first + max(demos, default=0))
+        unpacking = Unpacking(self.root / name)
         for demo in demos:
             try:
                 with reading(self.root / name):
-                    self._scan_demo(index, name, data[f"demo_{demo}"], first + demo, text)
+                    group = member(data, f"demo_{demo}")
+                    self._scan_demo(index, name, group, demo, first + demo, text, unpacking)
             except Unreadable as error:
                 index.findings.append(error.finding(name, [first + demo]))
         return first + max(demos, default=-1) + 1

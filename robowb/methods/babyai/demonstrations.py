@@ -6,8 +6,8 @@
 __all__ = ['DEMONSTRATIONS_FORMAT', 'CARDINALITIES', 'words', 'bag_of_words', 'Split', 'Demonstrations']
 
 # %% ../../../nbs/methods/babyai/demonstrations.ipynb #11535acb
+import contextlib
 import io
-import json
 import os
 import zipfile
 import zlib
@@ -21,6 +21,9 @@ from numpy.typing import NDArray
 
 from ...base.errors import BadInput
 from ...base.files import digest, to_json, write_atomic
+from ...data.findings import Unreadable
+from ...data.limits import parse_json
+from ...data.readers.arrays import Archive
 from ...envs.babyai import ACTIONS, Episode
 
 # %% ../../../nbs/methods/babyai/demonstrations.ipynb #1b35ad39
@@ -101,7 +104,9 @@ def _read_metadata(arrays: Mapping[str, Any]) -> dict[str, Any]:
     if "metadata_json" not in arrays:
         raise ValueError("it has no array 'metadata_json'")
     try:
-        metadata = dict(json.loads(arrays["metadata_json"].item()))
+        metadata = dict(parse_json(arrays["metadata_json"].item()))
+    except Unreadable:
+        raise
     except (ValueError, TypeError):
         raise ValueError("metadata_json should be one string that holds a JSON object") from None
     kinds = {"env_id": str, "vocabulary": list, **dict.fromkeys(CARDINALITIES, int)}
@@ -149,15 +154,19 @@ class Demonstrations:
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """Read and check a `.npz` file, without pickle."""
         try:
-            if not zipfile.is_zipfile(path):
+            if not os.path.isfile(path) or not zipfile.is_zipfile(path):
                 raise ValueError("it is not a whole .npz file")
-            with np.load(path, allow_pickle=False) as arrays:
+            with contextlib.closing(Archive(Path(path))) as arrays:
                 metadata = _read_metadata(arrays)
                 train, validation = (
                     _read_split(arrays, p, metadata) for p in ("train", "validation")
                 )
                 seeds = _whole_numbers(arrays, "rollout_seed", (None,), 2**63 - 1)
-        except (ValueError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        except Unreadable as error:
+            raise BadInput(
+                f"Cannot use {os.fspath(path)} as BabyAI demonstrations: it {error}"
+            ) from None
+        except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise BadInput(
                 f"Cannot use {os.fspath(path)} as BabyAI demonstrations: {str(error).rstrip('.')}. "
                 "docs/babyai.md gives the layout. Leave data empty to collect demonstrations."
