@@ -28,7 +28,7 @@ from .base.scheduler import Queue
 from .base.settings import settings
 from .base.values import given_once, several
 from .batch.new import new_notebook
-from .batch.notebooks import open_notebook, shipped
+from .batch.notebooks import every_shipped, open_notebook, shipped
 from .batch.sbatch import Cluster, cluster_for, read_pairs
 from .outcomes.names import fold_rates, rate_parts
 from .runs.branching import to_resume
@@ -217,7 +217,7 @@ def list_notebooks(arguments: argparse.Namespace) -> None:
     """Print the shipped training notebooks, or one notebook's parameters."""
     if not arguments.notebook:
         print_columns([(name, open_notebook(name).title) for name in shipped("train")])
-        others = [f"{kind}/{name}" for kind in ("tutorials", "reports") for name in shipped(kind)]
+        others = [name for name in every_shipped() if "/" in name]
         note(
             "`robowb list NOTEBOOK` shows parameters. `robowb new NAME` starts one of your own.\n"
             f"`robowb new NAME --from NOTEBOOK` copies one of these, or: {', '.join(others)}."

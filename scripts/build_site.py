@@ -20,7 +20,7 @@ LAYERS = ["methods", "engine", "data", "envs", "runs", "outcomes", "analysis", "
 
 
 def as_page(text: str) -> str:
-    """Markdown whose links lead to the site's pages. Other files of the repository are not there."""
+    """Markdown whose links lead to the site's pages. It has no other files of the repository."""
     text = re.sub(r"\[([^][]+)\]\((?:\.\./)?(?:LICENSE|papermill_runs/[^)]*)\)", r"\1", text)
     text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", text).replace("README.md", "index.md")
     return re.sub(r"(\]\([\w./-]+)\.md\b", r"\1.qmd", text)

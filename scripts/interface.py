@@ -74,7 +74,8 @@ def members(cls: type) -> Iterator[str]:
     for name in sorted(names - {*hooks, *fields, *INTERNAL.get(cls.__name__, ())}):
         if name[0] != "_":
             member = getattr(cls, name, None)
-            yield f"    .{name}{signature(member) if inspect.isfunction(member) or inspect.ismethod(member) else ''}"
+            is_called = inspect.isfunction(member) or inspect.ismethod(member)
+            yield f"    .{name}{signature(member) if is_called else ''}"
 
 
 def describe(name: str, thing: Any) -> Iterator[str]:
@@ -114,7 +115,7 @@ def public_names() -> dict[str, list[str]]:
     packages = ["robowb", *(f"robowb.methods.{name}" for name in shipped("train"))]
     found = {name: set(dir(importlib.import_module(name))) for name in packages}
     found["robowb.reporting"] = set(reporting.__all__)
-    for path in [*every_shipped().values(), *shipped("templates").values()]:
+    for path in every_shipped().values():
         for module, name in used_by(open_notebook(path)):
             found.setdefault(module, set()).add(name)
     return {module: sorted(found[module]) for module in sorted(found)}

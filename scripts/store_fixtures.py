@@ -17,7 +17,7 @@ import torch
 from nbformat import v4
 
 import robowb
-from robowb.base.files import digest
+from robowb.base.files import digest, file_digest, read_json, write_json
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
@@ -46,7 +46,8 @@ class Line(robowb.Method):
         return {"error": abs(model.weight.item() - self.slope)}
 
 
-robowb.fit(Line(), out=out, seed=seed, steps=steps, lr=0.1, save_every=0, eval_every=0, device="cpu")
+options = {"lr": 0.1, "save_every": 0, "eval_every": 0, "device": "cpu"}
+robowb.fit(Line(), out=out, seed=seed, steps=steps, **options)
 """
 BRIEFLY: dict[str, Any] = {"steps": 2, "eval_every": 0, "keep_last": 1, "device": "cpu"}
 # Whatever is not part of a format, or can be made again.
@@ -127,6 +128,11 @@ def main(target: Path) -> None:
     for file in target.rglob("*.json"):
         text = file.read_text().replace(folder, "/project")
         file.write_text(re.sub(r'"host": "[^"]*"', '"host": "host"', text))
+    # A checkpoint's config.json has paths too.
+    for file in target.rglob("checksums.json"):
+        sums = read_json(file)
+        sums["sha256"]["config.json"] = file_digest(file.with_name("config.json"))
+        write_json(file, sums)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def test_a_detached_run_outlives_the_kernel_and_a_new_one_attaches(opened):
     output.get_by_text("run is already training.").wait_for()
     wait_for_moving_curves(output)
     tab.menu("Kernel", "Interrupt Kernel")
-    output.get_by_text("which goes on training").wait_for()
+    output.get_by_text("but it goes on training").wait_for()
     tab.screenshots("attached", FIT)
     assert run.status["state"] == "running" and len(run.manifest["launches"]) == 1
 

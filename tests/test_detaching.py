@@ -34,7 +34,7 @@ def nothing_keeps_waiting(empty_working_directory):
 def test_a_detached_run_outlives_its_caller_and_the_same_call_comes_back_to_it():
     Path("train.py").write_text(f"{METHOD}\nrobowb.fit(Waiting(), {OPTIONS}, detach=True).attach()")
     with started(sys.executable, "train.py") as first:
-        assert "Starting" in first.stdout.readline() and "outlives" in first.stdout.readline()
+        assert "Starting" in first.stdout.readline() and "attach()" in first.stdout.readline()
         os.killpg(first.pid, signal.SIGKILL)
         (run,) = map(robowb.Run, Path("papermill_runs").iterdir())
         with started(sys.executable, "train.py") as second:

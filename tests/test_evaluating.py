@@ -1,12 +1,10 @@
 """Rollouts within a run: on ranks, stored, and choosing the best checkpoint."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from commands import ROBOWB, ROOT, call, children_left, outputs
+from commands import ROBOWB, call, children_left
 from simulated import Walk, forwards
 from toys import SHORT, Line, Steering
 
@@ -140,16 +138,3 @@ def test_slips_that_would_spoil_the_choice_are_caught_at_the_first_evaluation(ca
         robowb.fit(Forgets(), **OPTIONS)
     robowb.fit(Named(), **OPTIONS)
     assert capsys.readouterr().err.count("set best_metric = 'walk_success'") == 1
-
-
-def test_the_tutorial_learns_and_its_report_shows_the_rollouts():
-    shutil.copy(ROOT / "nbs/tutorials/behaviour_cloning.ipynb", "tutorial.ipynb")
-    smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
-    call(ROBOWB, "run", "tutorial.ipynb", "--out", "run", "-p", "threads", 1, *smaller)
-    metrics = robowb.Run("run").result["metrics"]
-    assert metrics["success_low"] > 0.5 > metrics["wrong_colour_success_high"]
-
-    (shown,) = outputs("run/notebook.ipynb", "run.rollouts()")
-    call(ROBOWB, "report", "run", "--out", "report.html")
-    for page in (shown["data"]["text/html"], Path("report.html").read_text()):
-        assert all(part in page for part in ("<video", "do nothing", "random actions", "/30) ["))

@@ -70,8 +70,9 @@ def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     """One legend for the whole figure: below it, or above it if it is taller than a screen."""
     labels = [literal(label) for label in handles]
     fitting = int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, labels), default=1)))
-    columns = max(1, min(len(labels), fitting))
-    figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(labels) / columns) - 1))
+    rows = max(1, math.ceil(len(labels) / max(1, fitting)))
+    columns = max(1, math.ceil(len(labels) / rows))
+    figure.set_figheight(figure.get_figheight() + 0.2 * (rows - 1))
     place: Any = f"outside {'upper' if figure.get_figheight() > 7 else 'lower'} center"
     figure.legend(handles.values(), labels, loc=place, ncols=columns, frameon=False, fontsize=9)
 

@@ -8,6 +8,7 @@ __all__ = ['Explained', 'BadInput', 'Stopped', 'RunFailed', 'exit_quietly_on_sto
 # %% ../../nbs/base/errors.ipynb #637290d6
 import contextlib
 import difflib
+import re
 import sys
 from collections.abc import Iterable
 from types import TracebackType
@@ -19,7 +20,10 @@ class Explained(Exception):
     exit_code = 1
 
     def _render_traceback_(self) -> list[str]:
-        return f"{type(self).__name__}: {self}".splitlines()
+        # JupyterLab breaks a long line in the middle of a word, so each sentence gets its own.
+        return re.sub(
+            r"(?<=[\w)`'])\. (?=[A-Z])", ".\n", f"{type(self).__name__}: {self}"
+        ).splitlines()
 
 
 class BadInput(Explained, ValueError):

@@ -158,7 +158,8 @@ class Progress:
     def _draw_in_cell(self, done: int, line: str) -> None:
         from IPython.display import display
 
-        bar = f'<progress value="{done}" max="{self.total}"></progress>'
+        style = "vertical-align:middle;margin:0.5em 0.5em 0.5em 0"
+        bar = f'<progress value="{done}" max="{self.total}" style="{style}"></progress>'
         bundle = {"text/plain": line, "text/html": f"{bar} {html.escape(line)}"}
         if self._output is None:
             self._output = display(bundle, raw=True, display_id=True)

@@ -31,5 +31,7 @@ def new_notebook(name: str, source: str | None = None) -> Path:
     class_name = "".join(word[0].upper() + word[1:] for word in words)
     if not class_name.isidentifier() or keyword.iskeyword(class_name) or class_name == "Optional":
         class_name = f"Idea{class_name}"
-    write_atomic(path, shipped("templates")["new"].read_text("utf-8").replace("MyIdea", class_name))
+    write_atomic(
+        path, shipped("templates")["my_idea"].read_text("utf-8").replace("MyIdea", class_name)
+    )
     return path

@@ -29,7 +29,7 @@ def shipped(kind: str) -> dict[str, Path]:
 
 def every_shipped() -> dict[str, Path]:
     """The training notebooks by their names, and the others as `KIND/NAME`."""
-    kinds = ("tutorials", "reports")
+    kinds = ("templates", "tutorials", "reports")
     return shipped("train") | {f"{k}/{name}": p for k in kinds for name, p in shipped(k).items()}
 
 

@@ -71,6 +71,6 @@ def start_detached(train: Callable[..., Path], plan: Plan, origin: Origin, call:
     note(f"Starting {shown(plan.path)} in a process of its own, from step {plan.start or 0}.")
     if detach(work, lambda told: any(message["kind"] == "training" for message in told)):
         note(
-            f"It outlives this one. robowb.Run({shown(plan.path)!r}).attach() follows it. "
+            f"To follow it from any kernel: robowb.Run({shown(plan.path)!r}).attach()\n"
             f"To end it: robowb stop {shlex.quote(shown(plan.path))}"
         )

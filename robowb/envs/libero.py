@@ -172,6 +172,7 @@ class Libero(Simulator):
         """The benchmark's initial states for this task."""
         import torch
 
+        # A pickle, but from the installed package, and never from a dataset.
         return np.asarray(
             torch.load(
                 _file("init_states", self._task, self._task.init_states_file), weights_only=False

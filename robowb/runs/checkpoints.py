@@ -118,6 +118,9 @@ def damage(folder: Path) -> str | None:
     name = "checksums.json"
     try:
         for name, expected in checksums(folder).items():
+            # A device such as /dev/zero would be read for ever.
+            if not (folder / name).is_file():
+                return f"{Path(name).name} is missing"
             if file_digest(folder / name) != expected:
                 return f"{Path(name).name} is cut short or altered"
     except FileNotFoundError:

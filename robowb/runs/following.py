@@ -47,7 +47,7 @@ def follow(run: RunFolder, watch: Watcher) -> None:
                     time.sleep(0.1)
     except KeyboardInterrupt:
         raise Stopped(
-            f"No longer following {shown(run)}, which goes on training. Run this again to follow "
+            f"You no longer follow {shown(run)}, but it goes on training. Run this again to follow "
             f"it. To end it: robowb stop {name}"
         ) from None
     if (status := run.status)["state"] == "failed":

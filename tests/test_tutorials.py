@@ -1,0 +1,37 @@
+"""The three tutorials run as they are shipped, and show what they say."""
+
+from pathlib import Path
+
+from commands import PAPERMILL, ROBOWB, ROOT, call, outputs
+
+import robowb
+
+
+def test_the_cloned_policy_learns_and_its_report_shows_the_rollouts():
+    smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
+    call(ROBOWB, "run", "tutorials/behaviour_cloning", "--out", "run", "-p", "threads", 1, *smaller)
+    metrics = robowb.Run("run").result["metrics"]
+    assert metrics["success_low"] > 0.5 > metrics["wrong_colour_success_high"]
+
+    (shown,) = outputs("run/notebook.ipynb", "run.rollouts()")
+    call(ROBOWB, "report", "run", "--out", "report.html")
+    for page in (shown["data"]["text/html"], Path("report.html").read_text()):
+        assert all(part in page for part in ("<video", "do nothing", "random actions", "/30) ["))
+
+
+def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(monkeypatch):
+    call(ROBOWB, "new", "mine", "--from", "tutorials/your_data")
+    call(ROBOWB, "run", "mine.ipynb", "--out", "run")
+    metrics = robowb.Run("run").result["metrics"]
+    assert metrics["validation_error"] < 0.7 * metrics["validation_mean_action_error"]
+
+    monkeypatch.setenv("ROBOWB_CACHE_DIR", "empty")
+    assert robowb.Run("run").load().act[0].in_features == 256 + 2 and not Path("empty").exists()
+
+
+def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():
+    call(PAPERMILL, ROOT / "nbs/tutorials/seeds_to_figure.ipynb", "out.ipynb")
+    (gap,) = robowb.compare("papermill_runs/widths/sweep").improvement().to_dict("records")
+    assert gap["difference_low"] > 0.5
+    assert Path("papermill_runs/widths/paper/goals.pdf").read_bytes().startswith(b"%PDF")
+    assert float(outputs("out.ipynb", "largest difference")[0].text.split()[-1]) < 1e-4
