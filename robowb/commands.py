@@ -37,6 +37,7 @@ from .runs.folder import RunFolder, find_places, is_run, to_continue
 from .runs.launches import changes_text
 from .runs.lock import wait_until_free
 from .runs.metrics import headline_first
+from .runs.placing import stored_run
 from .runs.standing import standing
 from .runs.stopping import folders_to_stop, stop_runs
 from .runs.sweeps import read_sweep
@@ -123,15 +124,17 @@ def run(arguments: argparse.Namespace) -> None:
     """Execute a training notebook."""
     notebook = open_notebook(arguments.notebook)
     parameters = notebook.check(given_values(arguments))
+
+    from robowb.batch.checking import check_options
+    from robowb.batch.running import Job
+
+    check_options(notebook, parameters)
     cluster = cluster_for(_slurm(arguments))
     if arguments.notebook in shipped("train") and os.path.isfile(own := f"{notebook.name}.ipynb"):
         note(f"This is the shipped {notebook.name}. For the copy here, write {own}.")
     if arguments.detach and not cluster:
         _detach(run, arguments, notebook.path.stem)
         return
-
-    from robowb.batch.running import Job
-
     note(f"{'Checking' if cluster else 'Running'} {notebook.name}.")
     _run_job(Job(notebook, parameters), cluster, arguments.detach)
 
@@ -160,7 +163,8 @@ def join(arguments: argparse.Namespace) -> None:
     """Be a further node of a run."""
     from robowb.engine.joining import join
 
-    join(place := absolute(arguments.run))
+    stored_run(place := absolute(arguments.run))  # refuses a folder that no run can come to
+    join(place)
     print(f"{shown(place)}: finished")
 
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from .base.errors import BadInput, RunFailed, Stopped, check_names
-from .base.files import digest
+from .base.files import check_writable, digest
 from .base.processes import cores
 from .base.progress import note, shown
 from .base.settings import settings
@@ -41,6 +41,7 @@ def _run_study(
     method: str, plan: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any], folder: Path
 ) -> list[RunFolder]:
     notebook = open_notebook(method)
+    check_writable(folder / "report.html")
     jobs = [
         Job(notebook, {**_placed(own, folder), **shared, "out": folder / name}, name)
         for name, own in plan.items()

@@ -7,6 +7,7 @@ __all__ = ['Damaged', 'absolute', 'sync', 'write_atomic', 'check_writable', 'pla
            'file_digest', 'digest']
 
 # %% ../../nbs/base/files.ipynb #06d22e0f
+import contextlib
 import hashlib
 import json
 import math
@@ -55,6 +56,9 @@ def write_atomic(path: Path, content: str | bytes, durable: bool = True) -> None
 def check_writable(path: Path) -> None:
     """Refuse a place that cannot be written, before the work that would fill it."""
     try:
+        # A name that is too long, or holds a NUL, shows only when it is looked up.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()
         above = next(parent for parent in path.absolute().parents if parent.exists())
     except (OSError, ValueError) as error:
         raise BadInput(f"Cannot write {path}: {error}. Choose another path.") from None

@@ -84,7 +84,7 @@ def parse_yaml(text: str | bytes, name: object) -> Any:
 def read_yaml(path: Path, what: str, example: str) -> dict[str, Any]:
     """The names and values in a file. `what` and a line as `example` are for messages."""
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             content = parse_yaml(file.read(LARGEST_FILE + 1), path)
     except OSError as error:
         raise BadInput(f"Cannot read {what} {path}: {error.strerror}.") from None

@@ -24,9 +24,10 @@ from torch import Tensor
 
 from ..base.errors import BadInput, check_names
 from ..base.files import digest, file_digest
+from ..base.progress import shown
 from ..base.values import convert
 from .capture import Capture
-from .method import Method, declared_fields, is_shipped
+from .method import Method, check_method, declared_fields, is_shipped
 from ..runs.contract import normal_source
 from ..runs.trust import ask_to_run, trust_own
 
@@ -150,6 +151,13 @@ def restore_method(
     cls: Any
     attributes: dict[str, Any]
     if live is not None:
+        check_method(live)
+        classes = [f"{base.__module__}:{base.__qualname__}" for base in type(live).__mro__]
+        if entry["class"] and entry["class"] not in classes:
+            raise BadInput(
+                f"{shown(run)} is a run of {entry['name']}, and method is a {type(live).__name__}. "
+                "Leave method out. To take over the weights that fit, use init_from."
+            )
         if not changes:
             return copy.copy(live)
         cls, config, attributes = type(live), live.config, {}

@@ -19,6 +19,7 @@ from ..base.errors import BadInput, check_names, suggestion
 from ..base.files import Damaged, absolute, read_json, to_json, write_json
 from ..base.progress import shown
 from ..base.settings import settings
+from ..base.values import convert
 from .checkpoints import last_saved_step, saved_steps
 from .lock import is_held
 from .metrics import KINDS, read_rows
@@ -34,11 +35,11 @@ REPLACED = ".replaced-"  # in the name of a run that has been moved aside
 
 def locate(given: str | os.PathLike[str]) -> Path:
     """The folder that the user means: a path, or a name inside the runs folder."""
-    path = absolute(given)
-    if path.exists():
+    path = absolute(given := convert("The run's path", given, str))
+    if os.path.exists(path):
         return path
     runs_dir = settings().runs_dir
-    if (runs_dir / given).exists():
+    if os.path.exists(runs_dir / given):
         return runs_dir / given
     near = [shown(run) for run in _runs_under(path.parent if os.path.dirname(given) else runs_dir)]
     advice = suggestion(os.fspath(given), near) if near else "`robowb status` lists the runs."
