@@ -35,7 +35,7 @@ REPLACED = ".replaced-"  # in the name of a run that has been moved aside
 
 def locate(given: str | os.PathLike[str]) -> Path:
     """The folder that the user means: a path, or a name inside the runs folder."""
-    path = absolute(given := convert("The run's path", given, str))
+    path = absolute(given := str(convert("The run's path", given, str)))
     if os.path.exists(path):
         return path
     runs_dir = settings().runs_dir
