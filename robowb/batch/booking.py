@@ -26,19 +26,8 @@ from ..runs.tickets import read_ticket, stamp, withdrawn
 # %% ../../nbs/batch/booking.ipynb #6da30a9a
 #: Parameters that say how a run is carried out, and not which experiment it is.
 CIRCUMSTANCES = {
-    *(
-        "nproc",
-        "nodes",
-        "threads",
-        "workers",
-        "compile",
-        "profile",
-        "device",
-        "devices",
-        "launcher",
-        "out",
-        "restart",
-    ),
+    *("nproc", "nodes", "threads", "workers", "compile", "profile", "device", "devices"),
+    *("launcher", "out", "restart", "detach"),
     *("log_every", "save_every", "save_minutes", "max_minutes", "keep_last", "allow_change"),
     *("gpu_memory_fraction", "wandb_mode", "require_clean_git"),
 }
