@@ -312,7 +312,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     )
     command.add_argument("--baseline", metavar="GROUP", help="what to compare with, such as bp")
     command.add_argument(
-        "--export", metavar="DIR", help="also write CSV, Markdown, LaTeX, PDF and SVG there"
+        "--export", metavar="DIR", help="also write CSV, Markdown, LaTeX and figures there"
     )
 
     _add_data_commands(

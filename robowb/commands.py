@@ -22,6 +22,7 @@ from .api import Run
 from .base.detaching import Messages, detach, new_log
 from .base.errors import BadInput, RunFailed
 from .base.files import absolute, to_json
+from .base.job import jobs_for
 from .base.parameters import read_file
 from .base.progress import note, print_columns, shown
 from .base.scheduler import Queue
@@ -39,7 +40,7 @@ from .runs.lock import wait_until_free
 from .runs.metrics import headline_first
 from .runs.placing import stored_run
 from .runs.standing import standing
-from .runs.stopping import folders_to_stop, stop_runs
+from .runs.stopping import named_places, stop_runs
 from .runs.sweeps import read_sweep
 from .runs.tickets import OPEN, queued_job, read_ticket
 from .runs.trust import ask_to_run, trust_run
@@ -74,7 +75,9 @@ def _slurm(arguments: argparse.Namespace) -> bool | dict[str, Any]:
     return read_pairs(arguments.sbatch) if arguments.sbatch else bool(arguments.slurm)
 
 
-def _detach(command: Callable[[Any], None], arguments: argparse.Namespace, name: str) -> None:
+def _detach(
+    command: Callable[[Any], None], arguments: argparse.Namespace, name: str, run: Any
+) -> None:
     """Leave a command to a process of its own, once that is at work, or after half a minute."""
     log, deadline = new_log(name), time.monotonic() + 30
     attached = argparse.Namespace(**vars(arguments) | {"detach": False})
@@ -83,9 +86,9 @@ def _detach(command: Callable[[Any], None], arguments: argparse.Namespace, name:
         return time.monotonic() > deadline or any(said["kind"] == "progress" for said in told)
 
     if detach(functools.partial(command, attached), begun, log):
-        print(
-            f"It goes on in the background, and prints to {shown(log)}. `robowb status` shows it."
-        )
+        where = f" {shlex.quote(str(run))}" if run else ""
+        print(f"It goes on in the background, and prints to {shown(log)}.")
+        print(f"To see how it stands: robowb status{where}")
     else:
         print(log.read_text(errors="replace"), end="")
 
@@ -133,7 +136,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.notebook in shipped("train") and os.path.isfile(own := f"{notebook.name}.ipynb"):
         note(f"This is the shipped {notebook.name}. For the copy here, write {own}.")
     if arguments.detach and not cluster:
-        _detach(run, arguments, notebook.path.stem)
+        _detach(run, arguments, notebook.path.stem, parameters.get("out"))
         return
     note(f"{'Checking' if cluster else 'Running'} {notebook.name}.")
     _run_job(Job(notebook, parameters), cluster, arguments.detach)
@@ -178,7 +181,7 @@ def resume(arguments: argparse.Namespace) -> None:
         trust_run(parent.path)
     if arguments.detach and not cluster:
         ask_to_run(parent.path)
-        _detach(resume, arguments, parent.path.name)
+        _detach(resume, arguments, parent.path.name, out or arguments.run)
         return
 
     from robowb.batch.resuming import resuming_job
@@ -198,7 +201,7 @@ def resume(arguments: argparse.Namespace) -> None:
 
 def stop(arguments: argparse.Namespace) -> None:
     """Stop runs, and print where each stands."""
-    paths = folders_to_stop(arguments.runs)
+    paths = named_places(arguments.runs)
     running = stop_runs(paths)
     for path in paths:
         if not (path / "manifest.json").exists():
@@ -247,6 +250,8 @@ def _describe(place: Path, queue: Queue) -> dict[str, Any]:
             result = folder.result if status["state"] == "finished" else None
     except BadInput as error:
         status |= {"state": "failed", "reason": str(error)}
+    if not manifest and jobs_for(place):
+        status |= {"state": "running", "reason": None, "phase": status.get("phase") or "starting"}
     return {
         "path": str(place),
         "method": manifest.get("method", {}).get("name"),
@@ -270,11 +275,14 @@ def _remarks(run: Mapping[str, Any]) -> str:
 def status(arguments: argparse.Namespace) -> None:
     """Print how some runs stand, or all in the runs folder."""
     queue = Queue()
-    runs = [_describe(place, queue) for place in find_places(arguments.runs)]
+    runs = [_describe(place, queue) for place in named_places(arguments.runs) or find_places()]
     if arguments.json:
         print(to_json(runs, indent=2))
     elif not runs:
-        print(f"There are no runs in {shown(settings().runs_dir)} yet. Try `robowb demo`.")
+        print(
+            f"There are no runs in {shown(settings().runs_dir)} yet. Name one that lies elsewhere, "
+            "or try `robowb demo`."
+        )
     else:
         rows = [
             (

@@ -67,7 +67,8 @@ def test_a_detached_command_refuses_in_front_and_works_behind():
     assert "seed is -1" in said
 
     with started(ROBOWB, "run", "wait.ipynb", "--out", "run", "--detach") as command:
-        assert "in the background" in command.stdout.read() and command.wait() == 0
+        assert "robowb status run" in command.stdout.read() and command.wait() == 0
+        assert "running" in call(ROBOWB, "status", "run").stdout
         wait_until(lambda: step_of("run") >= 0)
         Path("go").touch()
     assert robowb.Run("run").result and Path("run/notebook.ipynb").exists()

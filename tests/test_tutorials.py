@@ -26,7 +26,9 @@ def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(m
     assert metrics["validation_error"] < 0.7 * metrics["validation_mean_action_error"]
 
     monkeypatch.setenv("ROBOWB_CACHE_DIR", "empty")
-    assert robowb.Run("run").load().act[0].in_features == 256 + 4 and not Path("empty").exists()
+    # The room is 224 px wide, so its places lie around 112.
+    center = robowb.Run("run").load().scales["state"].center
+    assert ((center - 112).abs() < 30).all() and not Path("empty").exists()
 
 
 def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():

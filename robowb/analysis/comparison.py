@@ -30,7 +30,7 @@ from robowb.analysis.verdicts import (
     states_text,
     summary_row,
 )
-from ..base.display import Plot, Shown, literal, panels, paragraph, table
+from ..base.display import GREY, Plot, Shown, legend, literal, panels, paragraph, table
 from ..base.errors import BadInput, check_names
 from ..base.files import absolute, check_writable, write_atomic
 from ..base.progress import note
@@ -184,7 +184,7 @@ class Comparison:
         chosen, rows = self._metric(metric), self.summary(metric).to_dict("records")
         labels = [textwrap.fill(self._label(label), 36) for label in self._groups]
         lines = max(label.count("\n") + 1 for label in labels)
-        figure, axes = panels(2, size=(4.2, min(60, 0.6 + (0.2 + 0.16 * lines) * len(rows))))
+        figure, axes = panels(2, size=(4.2, min(60, 0.85 + (0.2 + 0.16 * lines) * len(rows))))
         axes[1].sharex(axes[0])
         for axis, name in zip(axes, ("mean", "iqm"), strict=True):
             for place, (row, members) in enumerate(zip(rows, self._groups.values(), strict=True)):
@@ -202,10 +202,15 @@ class Comparison:
             axis.set_title("mean" if name == "mean" else "interquartile mean", fontsize=10)
             axis.set_xlabel(literal(chosen.name), fontsize=9)
             axis.locator_params(axis="x", nbins=5)
+        key = {"estimate": "o", "95% interval": "-", "one seed": "|"}
+        legend(
+            figure,
+            {label: axes[0].plot([], [], mark, color=GREY)[0] for label, mark in key.items()},
+        )
         return figure
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the tables as CSV, Markdown and LaTeX, and the figures as PDF and SVG."""
+        """Write the tables as CSV, Markdown and LaTeX, and the figures as PDF, SVG and PNG."""
         check_writable((top := absolute(folder)) / "summary.csv")
         tables = {"runs": self.runs, "summary": self.summary()}
         if len(self._groups) > 1:
@@ -216,8 +221,8 @@ class Comparison:
         for name, frame in tables.items():
             files |= {f"{name}.{kind}": write(frame) for kind, write in writers.items()}
         for name, figure in {"summary": self.plot_summary(), "curves": self.plot()}.items():
-            for kind in ("pdf", "svg"):
-                figure.savefig(buffer := io.BytesIO(), format=kind)
+            for kind in ("pdf", "svg", "png"):
+                figure.savefig(buffer := io.BytesIO(), format=kind, dpi=200)
                 files[f"{name}.{kind}"] = buffer.getvalue()
         for name, content in files.items():
             write_atomic(top / name, content)

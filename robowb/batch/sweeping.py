@@ -247,7 +247,8 @@ def sweep(
     if detach and not cluster:
         log, work = new_log(folder.name), functools.partial(_carry_out_alone, plan, jobs)
         detaching.detach(work, lambda told: is_held(folder), log)
-        note(f"It goes on in the background, and prints to {shown(log)}. `robowb status` shows it.")
+        note(f"It goes on in the background, and prints to {shown(log)}.")
+        note(f"To see how it stands: robowb status {shlex.quote(shown(folder))}")
         return None
     board = _carry_out(plan, jobs, cluster, detach)
     if detach:

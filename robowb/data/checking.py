@@ -199,6 +199,10 @@ def check(
     if sound := [number for number in episodes.ids if number not in faulty]:
         readable = episodes.select(sound)
         names = [what for what in ("state", "action") if episodes._has(what)]
+        if "state" not in episodes._vectors:
+            problem = "No column is chosen as the state, so a policy would see only pictures."
+            remedy = "Name its columns with state=[...] (--state). `robowb data info` lists them."
+            findings.append(Finding("warning", "no state", problem, remedy))
         if "action" not in names:
             problem = "No column is chosen as the action, so every column is checked for NaN."
             remedy = "Name its columns with action=[...] (--action). `robowb data info` lists them."

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.values import convert
-from .statistics import Statistics
+from .statistics import Statistics, statistics_of
 
 # %% ../../nbs/data/normalizer.ipynb #190594f0
 Scaling = Literal["standard", "quantile"]
@@ -23,7 +23,8 @@ Scaling = Literal["standard", "quantile"]
 class Normalizer(nn.Module):
     """`standard` gives mean 0 and deviation 1. `quantile` maps q01 and q99 to -1 and 1.
 
-    Nothing is clipped. A constant dimension is only shifted, to 0.
+    Nothing is clipped. A constant dimension is only shifted, to 0. Given only a width, it changes
+    nothing until a checkpoint fills it, which is for a model that is loaded without its data.
     """
 
     center: Tensor
@@ -31,8 +32,10 @@ class Normalizer(nn.Module):
     # Whether this is the copy of one that scales batches, and must agree with them.
     _follows_data = False
 
-    def __init__(self, statistics: Statistics, mode: Scaling = "standard") -> None:
+    def __init__(self, statistics: Statistics | int, mode: Scaling = "standard") -> None:
         super().__init__()
+        if isinstance(statistics, int):
+            statistics = statistics_of(np.zeros((1, statistics)))
         center, scale = statistics.mean, statistics.std
         if convert("normalize", mode, Scaling) == "quantile":
             # A gripper that closes in under 1% of the rows has equal quantiles, and yet moves.

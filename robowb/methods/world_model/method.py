@@ -11,7 +11,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +21,6 @@ from ...base.values import at_least, divisors
 from ...data.episodes import Episodes
 from ...data.normalizer import Normalizer
 from ...data.one_camera import with_one_camera
-from ...data.statistics import statistics_of
 from ...data.windows import Windows
 from ...engine.buffers import looking_at
 from ...engine.contexts import Evaluation, Step
@@ -323,9 +321,7 @@ class WorldModel(PresetMethod):
     def build_model(self) -> LeWM:
         """Without its data, the model gets blank normalisers, which a checkpoint then fills."""
         widths = self.facts["widths"]
-        blank = {
-            name: Normalizer(statistics_of(np.zeros((1, width)))) for name, width in widths.items()
-        }
+        blank = {name: Normalizer(width) for name, width in widths.items()}
         shape = self.size, self.encoder_width, self.encoder_layers
         return LeWM(
             VisionTransformer(*shape, self.encoder_heads, self.patch)
