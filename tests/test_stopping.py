@@ -99,7 +99,7 @@ def test_the_kernels_interrupt_saves_and_the_same_cell_continues():
             wait_until(lambda: step_of("run") > before)
             stop()
             reply = client.get_shell_msg(timeout=120)["content"]
-            assert reply["ename"] == "Stopped" and len(reply["traceback"]) == 1
+            assert " ".join(reply["traceback"]) == f"Stopped: {reply['evalue']}"
             return robowb.Run("run").status["step"]
 
         first = run_cell_until(client.parent.interrupt_kernel)
