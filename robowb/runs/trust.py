@@ -80,7 +80,7 @@ def ask_to_run(run: Path) -> None:
     else:
         note(
             f"This would run the Python code stored in {where}, which you have not trained or "
-            "trusted on this account. Like any program, it could read or change your files."
+            "trusted on this account.\nLike any program, it could read or change your files."
         )
         if not _agrees():
             raise BadInput(
