@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
+LINK = r'<(?:a|img|link|script)\b[^<>]* (?:href|src)="([^"#:]+)[#"]'
 LAYERS = ["methods", "engine", "data", "envs", "runs", "outcomes", "analysis", "batch", "base"]
 
 
@@ -40,7 +41,14 @@ def configuration(readme: str) -> dict[str, Any]:
     ]
     return {
         "project": {"type": "website", "output-dir": "_docs"},
-        "format": {"html": {"theme": "default", "toc": True, "html-math-method": "mathml"}},
+        "format": {
+            "html": {
+                "theme": "default",
+                "toc": True,
+                "code-overflow": "wrap",
+                "html-math-method": "mathml",
+            }
+        },
         "from": "markdown+gfm_auto_identifiers-tex_math_dollars-citations",
         "website": {
             "title": "robowb",
@@ -59,7 +67,7 @@ def broken_links(site: Path) -> set[str]:
     named = {
         page.parent / urllib.parse.unquote(html.unescape(link))
         for page in site.rglob("*.html")
-        for link in re.findall(r' (?:href|src)="([^"#:]+)[#"]', page.read_text())
+        for link in re.findall(LINK, page.read_text())
     }
     return {str(path.resolve().relative_to(site)) for path in named if not path.exists()}
 
