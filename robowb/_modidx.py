@@ -285,6 +285,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'robowb.base.files.check_writable': ('base/files.html#check_writable', 'robowb/base/files.py'),
                                    'robowb.base.files.digest': ('base/files.html#digest', 'robowb/base/files.py'),
                                    'robowb.base.files.file_digest': ('base/files.html#file_digest', 'robowb/base/files.py'),
+                                   'robowb.base.files.log_ending': ('base/files.html#log_ending', 'robowb/base/files.py'),
                                    'robowb.base.files.plain': ('base/files.html#plain', 'robowb/base/files.py'),
                                    'robowb.base.files.read_json': ('base/files.html#read_json', 'robowb/base/files.py'),
                                    'robowb.base.files.sync': ('base/files.html#sync', 'robowb/base/files.py'),

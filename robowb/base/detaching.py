@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import BadInput, Explained, RunFailed, Stopped
-from .files import check_writable
+from .files import check_writable, log_ending
 from .job import JOB_VARIABLE, Inbox, tell
 from .locks import private_folder
 from .processes import kill_family
@@ -41,7 +41,7 @@ def _failure(messages: Messages, log: Path) -> Explained:
     for message in (message for message in messages if message["kind"] == "error"):
         kinds = {kind.exit_code: kind for kind in (BadInput, Stopped, RunFailed)}
         return kinds[message["code"]](message["text"])
-    ending = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+    ending = log_ending(log, 20)
     return RunFailed(f"The detached process failed as it started:\n{ending}")
 
 

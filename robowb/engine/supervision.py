@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.errors import BadInput, RunFailed
-from ..base.files import read_json
+from ..base.files import log_ending, read_json
 from ..base.job import Inbox, ask_to_stop, stop_asked
 from ..base.processes import is_alive
 from ..base.progress import note, shown
@@ -111,7 +111,7 @@ class Supervisor:
             if all(error["time"] > asked_at for error in errors):
                 raise Abandoned(stop_asked(self.exchange))
         if not errors:
-            ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-5:])
+            ending = log_ending(self.log, 5)
             raise RunFailed(
                 f"torchrun could not start the ranks. {shown(self.log)} ends:\n" + ending
             )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from ..base.errors import RunFailed, Stopped
+from ..base.files import log_ending
 from ..base.progress import shown
 from .folder import DETACHED_LOG, RunFolder
 from .lock import is_held
@@ -25,7 +26,7 @@ def _failure(run: RunFolder) -> RunFailed:
     log, ending = run.path / DETACHED_LOG, ""
     # An older log is from an earlier launch.
     if log.exists() and log.stat().st_mtime >= (run.path / "manifest.json").stat().st_mtime:
-        ending = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+        ending = log_ending(log, 20)
     return RunFailed(
         f"{shown(run)} has failed ({run.status['reason']}). Its logs are in "
         f"{shown(log.parent)}.\n{ending}".rstrip()
