@@ -13,6 +13,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,14 @@ def as_page(text: str) -> str:
     text = re.sub(r"\[([^][]+)\]\((?:\.\./)?(?:LICENSE|papermill_runs/[^)]*)\)", r"\1", text)
     text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", text).replace("README.md", "index.md")
     return re.sub(r"(\]\([\w./-]+)\.md\b", r"\1.qmd", text)
+
+
+def set_title_apart(path: Path) -> None:
+    """Of a notebook's first cell nbdev keeps only the title and the summary, so the rest moves."""
+    notebook = nbformat.read(path, 4)
+    if found := re.fullmatch(r"(# .*(?:\n+> .*)?)\n\n(?!> )((?s:.+))", notebook.cells[0].source):
+        notebook.cells[:1] = map(nbformat.v4.new_markdown_cell, found.groups())
+        nbformat.write(notebook, path)
 
 
 def configuration(readme: str) -> dict[str, Any]:
@@ -79,6 +88,8 @@ def main() -> str | None:
         nbs = shutil.copytree(ROOT / "nbs", Path(folder, "nbs"))
         shutil.copytree(ROOT / "robowb", Path(folder, "robowb"))
         shutil.copy(ROOT / "pyproject.toml", folder)
+        for notebook in nbs.rglob("*.ipynb"):
+            set_title_apart(notebook)
         for page in list(shutil.copytree(ROOT / "docs", nbs / "docs").glob("*.md")):
             page.with_suffix(".qmd").write_text(as_page(page.read_text()))
             page.unlink()
