@@ -1,5 +1,6 @@
 """Runs and commands that go on without their caller."""
 
+import functools
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import toys
 from commands import ROBOWB, call, started, step_of, wait_until, weights_of, write_notebook
 
 import robowb
+from robowb.base.detaching import detach
 
 METHOD = """
 import os, time
@@ -72,3 +74,12 @@ def test_a_detached_command_refuses_in_front_and_works_behind():
         wait_until(lambda: step_of("run") >= 0)
         Path("go").touch()
     assert robowb.Run("run").result and Path("run/notebook.ipynb").exists()
+
+
+def test_refused_work_has_not_begun_however_long_its_process_takes_to_end():
+    code = (
+        "import atexit, time, robowb; atexit.register(time.sleep, 1);"
+        "raise robowb.BadInput('no such joint')"
+    )
+    with pytest.raises(robowb.BadInput, match="no such joint"):
+        detach(functools.partial(exec, code, {}), begun=any)

@@ -81,7 +81,9 @@ def detach(
             )
         try:
             while process.poll() is None:
-                if begun(messages := messages + inbox.take()):
+                messages += inbox.take()
+                # A process that has told of its error may still take seconds to end.
+                if all(message["kind"] != "error" for message in messages) and begun(messages):
                     # Otherwise it would stay a zombie for as long as a kernel lives.
                     threading.Thread(target=process.wait, daemon=True).start()
                     return True
