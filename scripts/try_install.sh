@@ -11,7 +11,7 @@ cd "$top/mon étude"
 
 case ${1:-} in
 wheel)
-  "$uv" build --quiet --wheel --out-dir "$top/dist" "$root"
+  "$uv" build --quiet --python "$root/.venv/bin/python" --wheel --out-dir "$top/dist" "$root"
   source=$(echo "$top"/dist/*.whl)
   ;;
 git) source="robowb @ git+file://${root// /%20}@$(git -C "$root" rev-parse HEAD)" ;;
