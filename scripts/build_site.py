@@ -94,6 +94,7 @@ def main() -> str | None:
             page.with_suffix(".qmd").write_text(as_page(page.read_text()))
             page.unlink()
         (nbs / "index.qmd").write_text(as_page(readme))
+        (nbs / "CHANGELOG.qmd").write_text(as_page((ROOT / "CHANGELOG.md").read_text()))
         (nbs / "_quarto.yml").write_text(yaml.safe_dump(configuration(readme)))
         subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=folder, check=True)
         shutil.rmtree(site, ignore_errors=True)

@@ -95,7 +95,7 @@ class Arena:
         nbformat.write(notebook, folder / "chaos.ipynb")
 
     def start(self, *words: object, paced: bool = False) -> subprocess.Popen[bytes]:
-        marks = {"CHAOS_ARENA": str(self.folder), "CHAOS_PACED": "1" * paced}
+        marks = {"CHAOS_ARENA": str(self.folder), "ROBOWB_CHAOS_PACED": "1" * paced}
         with (self.folder / "said.txt").open("wb") as said:
             return subprocess.Popen(
                 [ROBOWB, *map(str, words)],

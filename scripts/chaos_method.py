@@ -34,7 +34,7 @@ class Model(nn.Module):
 
 def pace(seconds: float) -> None:
     """Slow a launch that is to be killed, so that the run outlasts all the kills."""
-    time.sleep(seconds if os.environ.get("CHAOS_PACED") else 0)
+    time.sleep(seconds if os.environ.get("ROBOWB_CHAOS_PACED") else 0)
 
 
 class Chaos(robowb.Method):

@@ -65,10 +65,10 @@ def test_a_truncated_checkpoint_falls_back_to_the_one_before(name, capsys):
 
 def test_what_a_kill_leaves_behind_is_explained_and_replaced(monkeypatch):
     unbroken = robowb.fit(Line(), out="unbroken", **SHORT)
-    monkeypatch.setenv("MISHAP", "bug at 13")
+    monkeypatch.setenv("ROBOWB_MISHAP", "bug at 13")
     with pytest.raises(ZeroDivisionError):
         robowb.fit(Line(), out="run", **SHORT)
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     fragment = shutil.copytree("run/checkpoints/step_000000012", "run/checkpoints/.1.partial")
     cut_short(f"{fragment}/model.safetensors")
     with open("run/metrics.jsonl", "a") as file:

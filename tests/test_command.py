@@ -128,10 +128,10 @@ def test_a_report_shows_names_as_text_and_covers_a_run_that_failed(monkeypatch):
     class Labelled(Line):
         label: str = "</td><script>alert(1)</script> $\\broken$"
 
-    monkeypatch.setenv("MISHAP", "bug at 0")
+    monkeypatch.setenv("ROBOWB_MISHAP", "bug at 0")
     with pytest.raises(ZeroDivisionError):
         robowb.fit(Labelled(), out="runs/<b>bold", steps=4, device="cpu")
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     robowb.fit(Labelled(label="$x^$"), out="runs/fine", steps=4, device="cpu")
 
     for paths, place in [

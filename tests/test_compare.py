@@ -30,7 +30,7 @@ def test_runs_are_grouped_by_what_differs_and_a_failure_stays_visible(monkeypatc
     second = [fit(f"b{seed}", 2, seed) for seed in range(3, 7)]
     fit("a0-again", 1, 0)
     fit("c0", 3, 0)
-    monkeypatch.setenv("MISHAP", "bug at 2")
+    monkeypatch.setenv("ROBOWB_MISHAP", "bug at 2")
     with pytest.raises(ZeroDivisionError):
         fit("c1", 3, 1)
 

@@ -185,7 +185,7 @@ def test_data_may_move_but_not_change():
         with pytest.raises(robowb.BadInput, match="cannot find its data"):
             attempt()
     assert run.resume(steps=22, data="y.npy").result["step"] == 22
-    assert robowb.fit(FromFile(data="y.npy"), **SHORT | {"steps": 24}).path == run.path
+    assert robowb.fit(FromFile(data="y.npy"), **SHORT | {"steps": 22}).path == run.path
 
     np.save("y.npy", np.zeros((8, 1), "float32"))
     with pytest.raises(robowb.BadInput, match=r"method\.data was 'y\.npy' \(\w+\) and is now"):

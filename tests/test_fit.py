@@ -22,7 +22,7 @@ def test_the_run_folder():
 
     assert {path.name for path in run.path.glob("[!.]*")} == {
         *("manifest.json", "status.json", "metrics.jsonl", "result.json"),
-        *("latest_checkpoint.json", "checkpoints", "method", "logs"),
+        *("latest_checkpoint.json", "checkpoints", "method", "logs", "inputs.json"),
     }
     assert run.checkpoints == [0, 16, 20]
     latest = json.loads((run.path / "latest_checkpoint.json").read_text())
@@ -98,13 +98,13 @@ def test_a_broken_run_continues_to_the_unbroken_runs_bits(
     }
     unbroken = robowb.fit(Line(), out="unbroken", **options)
 
-    monkeypatch.setenv("MISHAP", mishap)
+    monkeypatch.setenv("ROBOWB_MISHAP", mishap)
     with pytest.raises(error):
         robowb.fit(Line(), out="broken", **options)
     run = robowb.Run("broken")
     assert (run.status["state"], run.checkpoints[-1], run.result) == (state, saved, None)
 
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     robowb.fit(Line(), out="broken", **options)
     assert weights_of(run) == weights_of(unbroken)
     assert run.result["metrics"] == unbroken.result["metrics"]
@@ -124,7 +124,7 @@ def test_without_out_the_same_call_finds_its_run_and_an_edit_starts_another():
 
 def test_more_steps_extend_a_finished_run():
     short = robowb.fit(Line(), **SHORT)
-    extended = robowb.fit(Line(), **SHORT | {"steps": 30})
+    extended = robowb.fit(Line(), out=short.path, **SHORT | {"steps": 30})
     assert extended.path == short.path and extended.result["step"] == 30
     assert weights_of(extended) == weights_of(robowb.fit(Line(), out="x", **SHORT | {"steps": 30}))
 
@@ -138,11 +138,11 @@ def test_a_changed_evaluation_is_redone_without_training():
 
 
 def test_a_run_that_failed_at_once_does_not_block_its_fix(monkeypatch):
-    monkeypatch.setenv("MISHAP", "bug at 0")
+    monkeypatch.setenv("ROBOWB_MISHAP", "bug at 0")
     with pytest.raises(ZeroDivisionError):
         robowb.fit(Line(), out="run", **SHORT)
     assert robowb.Run("run").status["reason"] == "ZeroDivisionError: a bug in the loss"
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     with pytest.raises(robowb.BadInput, match="slope was"):
         robowb.Run("run").resume(slope=1)
     assert robowb.fit(Line(slope=1), out="run", **SHORT).result

@@ -50,7 +50,7 @@ def test_a_run_that_changes_its_launcher_on_the_way_ends_on_the_same_bits(monkey
     unbroken = robowb.fit(Everything(), out="unbroken", **options)
     assert torch.cuda.is_initialized()
 
-    monkeypatch.setenv("MISHAP", "SIGTERM after 2")
+    monkeypatch.setenv("ROBOWB_MISHAP", "SIGTERM after 2")
     with pytest.raises(robowb.Stopped):
         robowb.fit(Everything(), out="broken", launcher="torchrun", **options)
     assert weights_of(robowb.Run("broken").resume(launcher="kernel")) == weights_of(unbroken)
@@ -238,7 +238,7 @@ def test_a_bad_step_between_log_steps_spares_the_weights_on_the_gpu(monkeypatch)
 
     options = {"device": "cuda", "log_every": 10, "eval_every": 0, "save_every": 0}
     before = robowb.fit(Diverging(), out="before", steps=6, **options)
-    monkeypatch.setenv("MISHAP", "nan at 6")
+    monkeypatch.setenv("ROBOWB_MISHAP", "nan at 6")
     assert weights_of(robowb.fit(Diverging(), out="bad", steps=20, **options)) == weights_of(before)
 
 

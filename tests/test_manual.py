@@ -10,7 +10,8 @@ from commands import ROOT
 from robowb.batch.notebooks import every_shipped, open_notebook
 from robowb.cli import parse
 
-PAGES = [ROOT / "README.md", ROOT / "papermill_runs/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "papermill_runs/README.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -36,7 +37,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_names_every_page():
     table = (ROOT / "README.md").read_text().partition("## The manual")[2]
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in table] == []
+    assert [page.name for page in PAGES[3:] if f"(docs/{page.name})" not in table] == []
 
 
 def test_examples_are_commands_with_the_parameters_that_they_name():

@@ -42,10 +42,10 @@ def test_a_run_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits(monk
     one = robowb.fit(Everything(), out="one", **options)
 
     for nproc, last in [(2, 1), (1, 3)]:
-        monkeypatch.setenv("MISHAP", f"SIGTERM after {last}")
+        monkeypatch.setenv("ROBOWB_MISHAP", f"SIGTERM after {last}")
         with pytest.raises(robowb.Stopped, match=rf"at step {last + 2} of 7 \(SIGTERM\)"):
             robowb.fit(Everything(), out="two", nproc=nproc, workers=1, **options)
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     with pytest.raises(robowb.BadInput, match="Choose nproc from 1, 2, 4"):
         robowb.Run("two").resume(nproc=3)
     two = robowb.Run("two").resume(nproc=4)

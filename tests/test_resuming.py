@@ -214,10 +214,10 @@ class Deeper(Line):
 def test_init_from_takes_the_weights_that_fit_and_is_not_needed_again(capsys, monkeypatch):
     first = robowb.fit(Line(), out="first", **SHORT)
     trained = first.load()[1].weight
-    monkeypatch.setenv("MISHAP", "SIGINT at 3")
+    monkeypatch.setenv("ROBOWB_MISHAP", "SIGINT at 3")
     with pytest.raises(robowb.Stopped):
         robowb.fit(Deeper(), out="second", init_from=first, **SHORT)
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
 
     second = robowb.Run("second")
     assert torch.equal(second.load(step=0)[1].weight, trained)

@@ -152,7 +152,7 @@ def test_a_bad_step_that_is_noticed_late_has_not_touched_the_weights(restored, m
         def prepare(self):
             AsOnAGpu.prepare(self)
 
-    monkeypatch.setenv("MISHAP", "nan at 6")
+    monkeypatch.setenv("ROBOWB_MISHAP", "nan at 6")
     options = SHORT | {"log_every": 10, "eval_every": 0, "save_every": 0, "deterministic": True}
     at_once = robowb.fit(Diverging(), out="at_once", **options)
     late = robowb.fit(Late(), out="late", nproc=nproc, **options)

@@ -33,10 +33,10 @@ import os, time, robowb, toys
 class Slow(toys.Line):
     def prepare(self):
         open("preparing", "w").close()
-        time.sleep(1000 if os.environ.get("STUCK") == "prepare" else 0)
+        time.sleep(1000 if os.environ.get("ROBOWB_STUCK") == "prepare" else 0)
 
     def after_step(self, model, step):
-        if step.number == 30 and os.environ.get("STUCK") == "step":
+        if step.number == 30 and os.environ.get("ROBOWB_STUCK") == "step":
             open("stuck", "w").close()
             time.sleep(1000)
 """
@@ -111,7 +111,7 @@ def test_the_kernels_interrupt_saves_and_the_same_cell_continues():
 
 
 def test_a_second_ctrl_c_leaves_at_once(notebook, monkeypatch):
-    monkeypatch.setenv("STUCK", "step")
+    monkeypatch.setenv("ROBOWB_STUCK", "step")
     with started(ROBOWB, "run", notebook, "-p", "save_every", 20) as command:
         wait_until(lambda: Path("stuck").exists() and 20 in robowb.Run("run").checkpoints)
         assert "another process" in call(ROBOWB, "resume", "run", code=2).stderr
@@ -123,7 +123,7 @@ def test_a_second_ctrl_c_leaves_at_once(notebook, monkeypatch):
 
 
 def test_a_stop_that_outlasts_the_grace_keeps_the_last_checkpoint(notebook, monkeypatch):
-    monkeypatch.setenv("STUCK", "step")
+    monkeypatch.setenv("ROBOWB_STUCK", "step")
     monkeypatch.setenv("ROBOWB_GRACE_SECONDS", "1")
     with started(ROBOWB, "run", notebook, "-p", "save_every", 20) as command:
         wait_until(lambda: Path("stuck").exists() and 20 in robowb.Run("run").checkpoints)
@@ -133,7 +133,7 @@ def test_a_stop_that_outlasts_the_grace_keeps_the_last_checkpoint(notebook, monk
 
 
 def test_stop_reaches_a_command_that_is_still_collecting(notebook, monkeypatch):
-    monkeypatch.setenv("STUCK", "prepare")
+    monkeypatch.setenv("ROBOWB_STUCK", "prepare")
     with started(ROBOWB, "run", notebook, "--out", "run") as command:
         wait_until(Path("preparing").exists)
         assert "before any training" in call(ROBOWB, "stop", "run").stdout

@@ -1,11 +1,14 @@
 """What each release has stored still opens, gives the same values, and can be continued."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from commands import ROOT, files_of
+from safetensors.torch import load_file
 from store_fixtures import observed
 
 import robowb
@@ -35,3 +38,21 @@ def test_a_sweep_has_nothing_left_to_do(capsys):
     before = files_of("sweep")
     robowb.sweep(notebook="line.ipynb", grid={"seed": range(3)}, out="sweep", dry_run=True)
     assert "sweep: 3 finished." in capsys.readouterr().err and files_of("sweep") == before
+
+
+@pytest.mark.parametrize("name", ["cloning", "decayed"])
+def test_a_method_that_names_robowbs_modules_loads_is_found_again_and_goes_on(name):
+    run, script = robowb.Run(f"own/{name}", trust=True), Path(f"own/{name}.py").absolute()
+    saved = load_file(run.path / "checkpoints/step_000000004/model.safetensors")
+    weights = run.load().state_dict()
+    assert all(torch.equal(weights[key], tensor) for key, tensor in saved.items())
+    assert run.evaluate(device="cpu")["metrics"] == pytest.approx(run.result["metrics"], rel=1e-5)
+
+    # As in the script's own process, where the class belongs to `__main__`.
+    text = script.read_text().partition("if __name__")[0]
+    script.write_text(text)
+    found = runpy.run_path(str(script), run_name="__main__")
+    options = found["OPTIONS"] | {"out": run.path, "device": "cpu"}
+    assert len(robowb.fit(found["METHOD"], **options).manifest["launches"]) == 1
+    assert run.resume(steps=6).result["step"] == 6
+    assert robowb.fit(found["METHOD"], **options | {"steps": 8}).manifest["changes"] == []

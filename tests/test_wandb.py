@@ -56,10 +56,10 @@ class Drawing(Line):
 def test_one_id_across_a_crash_with_the_replayed_steps_config_and_media(monkeypatch, capsys):
     options = SHORT | {"save_every": 10, "log_every": 1}
     Path("settings.ini").write_text("[robowb]\nwandb_mode = offline\nwandb_project = lines\n")
-    monkeypatch.setenv("MISHAP", "bug at 13")
+    monkeypatch.setenv("ROBOWB_MISHAP", "bug at 13")
     with pytest.raises(ZeroDivisionError):
         robowb.fit(Drawing(), out="run", **options)
-    monkeypatch.delenv("MISHAP")
+    monkeypatch.delenv("ROBOWB_MISHAP")
     run = robowb.fit(Drawing(), out="run", wandb_mode="online", **options)
 
     record = run.manifest["wandb"]

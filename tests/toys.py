@@ -15,7 +15,7 @@ SHORT = {"steps": 20, "batch_size": 8, "lr": 0.1, "shards": 2, "device": "cpu"}
 
 
 class Line(robowb.Method):
-    """Fits a line. An environment variable makes it misbehave, without changing its contract."""
+    """Fits a line. A variable makes it misbehave: those named ROBOWB_ are not its inputs."""
 
     slope: float = 2.0
     probes: int = 1
@@ -33,7 +33,7 @@ class Line(robowb.Method):
 
     def loss(self, model, batch, step):
         error = (model(batch[0]) - batch[1]).square().mean()
-        what, _, when = os.environ.get("MISHAP", "").partition(" at ")
+        what, _, when = os.environ.get("ROBOWB_MISHAP", "").partition(" at ")
         if step.training and when == str(step.number) and step.shard == 0:
             if what == "nan":
                 return {"error": robowb.Term(error * torch.nan)}
@@ -43,7 +43,7 @@ class Line(robowb.Method):
         return {"error": robowb.Term(error)}
 
     def evaluate(self, model, evaluation):
-        if evaluation.final and os.environ.get("MISHAP") == "SIGTERM in evaluate":
+        if evaluation.final and os.environ.get("ROBOWB_MISHAP") == "SIGTERM in evaluate":
             signal.raise_signal(signal.SIGTERM)
             evaluation.poll()
         return {"weight": model[1].weight, "probes": self.probes, "noise": torch.rand(())}
@@ -93,7 +93,7 @@ class Everything(robowb.Method):
         return {"spread": robowb.Term(-gathered["codes"].std(0).mean() * model.temperature)}
 
     def after_step(self, model, step):
-        if os.environ.get("MISHAP") == f"SIGTERM after {step.number}":
+        if os.environ.get("ROBOWB_MISHAP") == f"SIGTERM after {step.number}":
             # As a scheduler does, to the loader workers too.
             for process in [psutil.Process(), *psutil.Process().children()]:
                 sender = multiprocessing.get_context("fork").Process(target=process.terminate)

@@ -6,6 +6,7 @@
 __all__ = ['Comparison', 'compare']
 
 # %% ../../nbs/analysis/comparison.ipynb #66959d3c
+import collections
 import functools
 import io
 import os
@@ -23,6 +24,7 @@ from .group_plots import group_style, plot_groups
 from .members import Member, gather
 from robowb.analysis.verdicts import (
     Metric,
+    caveats,
     choose_metric,
     improvement_row,
     paired_rows,
@@ -46,8 +48,8 @@ _COUNTS = ["episodes", "only_run", "only_baseline"]
 class Comparison:
     """What `compare` and `sweep` return. In a cell it shows its summary.
 
-    A `metric` is a name in the runs' results. Lower counts as better for a loss or an error, or
-    with a leading `-`, and higher otherwise, or with a leading `+`.
+    A `metric` is a name in the runs' results. Lower is better for a loss or an error, and higher
+    for a success rate, an accuracy or a return. For any other, a leading `-` or `+` must say so.
     """
 
     def __init__(self, members: Sequence[Member], metric: str | None, baseline: str | None) -> None:
@@ -56,7 +58,11 @@ class Comparison:
             self._groups.setdefault(member.group, []).append(member)
         self._known = {name: None for member in members for name in member.metrics}
         self._usual = choose_metric(metric, self._known)
-        self._first = self._group(baseline) if baseline is not None else members[0].group
+        # A group whose runs have all failed is nothing to hold the others against.
+        first = next((m for m in members if m.metrics.get(self.metric) is not None), members[0])
+        self._first = self._group(baseline) if baseline is not None else first.group
+        base = self._groups[self._first]
+        self._caveats = {label: caveats(own, base) for label, own in self._groups.items()}
 
     def _metric(self, given: str | None) -> Metric:
         return choose_metric(given, self._known) if given else self._usual
@@ -87,6 +93,23 @@ class Comparison:
         own = {f"parameter_{k}" if k in _COLUMNS else k: v for k, v in member.parameters.items()}
         return {"run": member.name, "group": member.group, **own, "state": member.state}
 
+    def _note(self, member: Member) -> str:
+        return "; ".join(filter(None, [member.note, self._caveats[member.group]]))
+
+    def _with_caveats(self, figure: Plot) -> Plot:
+        """A figure travels without its table, so it says what its labels do not."""
+        groups = collections.defaultdict[str, list[str]](list)
+        for label, caveat in self._caveats.items():
+            groups[caveat].append(label)
+        width = int(14 * figure.get_figwidth())
+        texts = [
+            f"{' and '.join(some(own, 3))}: {caveat}." for caveat, own in groups.items() if caveat
+        ]
+        if lines := [line for text in some(texts, 6) for line in textwrap.wrap(text, width)]:
+            figure.set_figheight(figure.get_figheight() + 0.15 * len(lines))
+            figure.suptitle(literal("\n".join(lines)), fontsize=8, color=GREY)
+        return figure
+
     @property
     def metric(self) -> str:
         """The metric that tables and plots use unless they are given another."""
@@ -96,7 +119,8 @@ class Comparison:
     def runs(self) -> pd.DataFrame:
         """One row for each run: its group, the parameters that differ, its state and its metric."""
         rows = [
-            self._about(m) | {"step": m.step, "value": m.metrics.get(self.metric), "note": m.note}
+            self._about(m)
+            | {"step": m.step, "value": m.metrics.get(self.metric), "note": self._note(m)}
             for m in self._members
         ]
         frame = pd.DataFrame(rows).astype({"step": "Int64", "value": float})
@@ -106,7 +130,8 @@ class Comparison:
     def results(self) -> pd.DataFrame:
         """One row for each run and metric. A run without a result has NaN as its `value`."""
         rows = [
-            self._about(member) | {"metric": name, "value": member.metrics.get(name)}
+            self._about(member)
+            | {"metric": name, "value": member.metrics.get(name), "note": self._note(member)}
             for member in self._members
             for name in self._known or [self.metric]
         ]
@@ -134,7 +159,11 @@ class Comparison:
         """For each group: the mean and the interquartile mean over seeds, with 95% intervals."""
         chosen = self._metric(metric)
         return pd.DataFrame(
-            {"group": label, "metric": chosen.name, **summary_row(members, chosen)}
+            {
+                "group": label,
+                "metric": chosen.name,
+                **summary_row(members, self._groups[self._first], chosen),
+            }
             for label, members in self._groups.items()
         )
 
@@ -177,7 +206,7 @@ class Comparison:
         found = {
             m.run.path: own for m, own in zip(self._members, self._series, strict=True) if m.run
         }
-        return plot_groups(groups, list(dict.fromkeys(wanted)), found=found)
+        return self._with_caveats(plot_groups(groups, list(dict.fromkeys(wanted)), found=found))
 
     def plot_summary(self, metric: str | None = None) -> Plot:
         """Each group's mean and interquartile mean with their intervals, over its seeds' values."""
@@ -207,7 +236,7 @@ class Comparison:
             figure,
             {label: axes[0].plot([], [], mark, color=GREY)[0] for label, mark in key.items()},
         )
-        return figure
+        return self._with_caveats(figure)
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the tables as CSV, Markdown and LaTeX, and the figures as PDF, SVG and PNG."""
@@ -230,12 +259,18 @@ class Comparison:
 
     def _shown(self) -> Shown:
         if not self._known:
-            return paragraph("No run has a result.") + table(exports.readable(self.runs))
-        way = "lower" if self._usual.lower_is_better else "higher"
-        shown = paragraph(f"{self.metric} ({way} is better), with 95% intervals over seeds:")
+            finished = any(member.state == "finished" for member in self._members)
+            nothing = "The finished runs have no metrics. Add validation_data() or evaluate()."
+            return paragraph(nothing if finished else "No run has a result.") + table(
+                exports.readable(self.runs)
+            )
+        ways = {True: " (lower is better)", False: " (higher is better)", None: ""}
+        way = ways[self._usual.lower_is_better]
+        shown = paragraph(f"{self.metric}{way}, with 95% intervals over seeds:")
         shown += table(exports.readable(self.summary().drop(columns="metric")))
         if len(self._groups) > 1:
-            shown += paragraph(f"Against {self._first}, with the probability of improvement:")
+            chance = "improvement" if way else "a higher value"
+            shown += paragraph(f"Against {self._first}, with the probability of {chance}:")
             shown += table(exports.readable(self.improvement().drop(columns="baseline")))
         return shown
 
@@ -257,7 +292,7 @@ def compare(
 
     runs       a sweep, a folder of runs, or several runs or paths; by default the runs folder
     metric     by default the sweep's, or else the first success rate or validation metric
-    baseline   the group that the others are held against; by default the first
+    baseline   the group that the others are held against; by default the first with a result
     across     parameters that name tasks, such as "level": groups then span their values
     """
     runs = settings().runs_dir if runs is None else runs

@@ -22,7 +22,7 @@ from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
 from ..base.errors import check_names
 from ..outcomes.names import CONTROLS, names_a_rate, rate_parts
 from ..runs.folder import RunFolder
-from ..runs.metrics import ROW_KEYS
+from ..runs.metrics import ROW_KEYS, is_learning_rate
 from ..runs.timing import PHASE_KEYS, TIMING_KEYS
 
 # %% ../../nbs/analysis/curves.ipynb #fff9bf39
@@ -90,7 +90,7 @@ def series(source: RunFolder | pd.DataFrame) -> dict[str, dict[str, pd.Series]]:
                 found.setdefault(name, {})[kind] = values.sort_index().rename_axis(None)
 
     def rank(name: str) -> tuple[bool, bool, bool, bool]:
-        engine = name in ("grad_norm", "lr") or name in TIMING_KEYS
+        engine = name == "grad_norm" or is_learning_rate(name) or name in TIMING_KEYS
         is_rate = "success" in name or name.partition("_")[2] == "top1"
         return name != "loss", not is_rate, engine, set(found[name]) == {"train"}
 

@@ -11,37 +11,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..base.files import digest, to_json
-from ..runs.contract import normal_value
+from .differences import training_settings
+from ..base.files import to_json
 from ..runs.folder import RunFolder
-from ..runs.launches import changes_text
 
 # %% ../../nbs/analysis/groups.ipynb #99d28581
 LONGEST_LABEL = 120
 type Groups = Mapping[str, Sequence[RunFolder]]
-
-
-def _settings(run: RunFolder) -> dict[str, Any]:
-    """The contract, with the data and the code each folded into one short value."""
-    manifest, found = run.manifest, dict[str, Any]()
-    folded: dict[str, dict[str, Any]] = {"data": {}, "code": {}}
-    # A later stage names what it has that follows from the seeds, such as the weights it stands on.
-    by_seed = manifest["contract"].get("data.by_seed", ())
-    for name, value in {**manifest["contract"], "steps": manifest["options"]["steps"]}.items():
-        (kind, _, rest), value = name.partition("."), normal_value(name, value)
-        if name in by_seed:
-            continue
-        readable = isinstance(value, str) and not rest.endswith("digest")
-        if kind == "data" and (readable or rest.endswith("seed")):
-            found[rest] = value
-        elif kind in ("data", "code", "compiled"):
-            folded["data" if kind == "data" else "code"][name] = value
-        else:
-            found[rest if rest and rest not in manifest["options"] else name] = value
-    # A run whose rate was changed on the way is not a run at its last rate.
-    found["changed"] = changes_text(manifest["changes"]) or None
-    found.pop("threads", None)
-    return found | {name: digest(parts)[:6] for name, parts in folded.items()}
 
 
 def varied(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -61,10 +37,10 @@ def label_of(settings: Mapping[str, Any]) -> str:
 def differing(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """For each run, its value of each setting that is not the same in all.
 
-    The digest of the data or the code is left out where other settings than the seeds decide it.
+    The digest of the files, data or code is left out where other settings than the seeds decide it.
     """
-    found = varied([_settings(run) for run in runs])
-    for name in ("data", "code"):
+    found = varied(training_settings(runs))
+    for name in ("files", "data", "code"):
         rest = [{k: v for k, v in own.items() if k != name} for own in found]
         if len(set(map(label_of, rest))) == len(set(map(label_of, found))):
             found = rest

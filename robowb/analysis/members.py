@@ -6,6 +6,7 @@
 __all__ = ['Member', 'gather']
 
 # %% ../../nbs/analysis/members.ipynb #bd85244b
+import collections
 import os
 import textwrap
 from collections.abc import Sequence
@@ -13,15 +14,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .differences import evaluation_settings, training_settings
 from .groups import LONGEST_LABEL, differing, label_of, seeds_of, varied
 from ..base.errors import BadInput, check_names
 from ..base.files import to_json
 from ..base.progress import note, shown
 from ..base.scheduler import Queue
 from ..base.values import several
-from ..runs.folder import RunFolder, is_run, locate, places_to_report
+from ..runs.folder import REPLACED, RunFolder, is_run, locate, places_to_report
 from ..runs.standing import standing
-from ..runs.sweeps import read_sweep
+from ..runs.sweeps import first_version, latest_version, read_sweep
+from ..runs.tickets import read_ticket
 
 # %% ../../nbs/analysis/members.ipynb #0b855f02
 @dataclass
@@ -40,6 +43,9 @@ class Member:
     parameters: dict[str, Any] = field(default_factory=dict)
     group: str = ""
     stratum: str = ""
+    # All that decides its weights, and what else decides its result.
+    training: dict[str, Any] = field(default_factory=dict)
+    evaluation: dict[str, Any] = field(default_factory=dict)
 
 
 def _member(path: Path, top: str, queue: Queue) -> Member:
@@ -56,6 +62,8 @@ def _member(path: Path, top: str, queue: Queue) -> Member:
     if result and result.get("diverged"):
         state, remark = "diverged", result["diverged"]
     metrics = result["metrics"] if result else {}
+    if result and not (metrics or remark):
+        remark = "no metrics: it has no validation data, and evaluate() gave none"
     return Member(
         path, os.path.relpath(path, top), state, status["step"], remark, run, metrics, seeds
     )
@@ -66,18 +74,55 @@ def _asked(members: Sequence[Member], records: dict[Path, Any]) -> list[dict[str
     found = []
     for member in members:
         record = records[member.path.parent]
-        given = record and record["runs"].get(member.path.name)
+        given = record and record["runs"].get(first_version(member.path).name)
         found.append(None if given is None else {"notebook": record["notebook"], **given})
     return found
 
 
+def _unasked_differences(members: Sequence[Member]) -> set[str]:
+    """Among runs that a sweep has asked the same of, the settings that the seeds do not explain.
+
+    A notebook may compute any of its variables, and with them its data, from its seed.
+    """
+    found = {name for name in varied([m.training for m in members])[0] if not name.endswith("seed")}
+    if len({(read_ticket(m.path) or {}).get("code") for m in members} - {None}) > 1:
+        return found
+    never = {k for k in found if k in ("code", "files", "variant", "changed") or k.startswith("$")}
+    others = (
+        {k: v for k, v in m.training.items() if k not in ("seed", "data", *never)} for m in members
+    )
+    return never | (found & {"data"} if len(set(map(to_json, others))) == 1 else set())
+
+
+def _keep_apart(members: Sequence[Member]) -> None:
+    """A sweep's runs may be of different experiments all the same, if it was edited on the way."""
+    groups = collections.defaultdict[str, list[Member]](list)
+    for member in members:
+        groups[label_of(member.parameters)].append(member)
+    for name in sorted(set[str]().union(*map(_unasked_differences, groups.values()))):
+        for member in members:
+            member.parameters[name + "_digest" * (name in member.parameters)] = member.training.get(
+                name
+            )
+
+
 def _set_parameters(members: Sequence[Member], records: dict[Path, Any]) -> None:
     asked = _asked(members, records)
-    if None not in asked and len(records) == 1:
+    begun = [member for member in members if member.run]
+    runs = [member.run for member in members if member.run]
+    for member, *both in zip(
+        begun, training_settings(runs), evaluation_settings(runs), strict=True
+    ):
+        member.training, member.evaluation = both
+    if (
+        None not in asked
+        and len(records) == 1
+        and all(m.path == latest_version(m.path) for m in members)
+    ):
         for member, own in zip(members, varied([own or {} for own in asked]), strict=True):
             member.parameters = own
+        _keep_apart(begun)
         return
-    runs = [member.run for member in members if member.run]
     found = iter(settings := differing(runs))
     for member, given in zip(members, asked, strict=True):
         own = {k: v for k, v in (given or {}).items() if settings and k in settings[0]}
@@ -113,14 +158,13 @@ def gather(
     records = {folder: read_sweep(folder) for folder in {place.parent for place in places}}
     _set_parameters(members, records)
     for folder, record in records.items():
-        if (
-            record
-            and folder in map(locate, paths)
-            and (old := record["runs"].keys() - record["current"])
-        ):
+        every = folder.glob("*/manifest.json") if record and folder in map(locate, paths) else ()
+        if old := [
+            run for file in every if (run := file.parent) not in places and REPLACED not in run.name
+        ]:
             note(
-                f"Left out: {several(len(old), 'earlier run')} of {shown(folder)}, which its "
-                "latest grid does not have. Name their folders to have them too."
+                f"Left out: {several(len(old), 'run')} of {shown(folder)} with other parameters, "
+                "code or data than its latest grid. Name their folders to have them too."
             )
     names = {name for member in members for name in member.parameters}
     check_names(across, names, "The runs do not differ in")

@@ -11,6 +11,7 @@ from typing import Any
 from .curves import plot_curves, with_results_apart
 from ..base.display import Shown, pairs, paragraph, picture, table
 from ..base.progress import shown
+from ..base.secrets import conceal
 from ..outcomes.names import fold_rates
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
@@ -66,7 +67,8 @@ def parameters(run: RunFolder) -> dict[str, Any]:
         for name, value in manifest["contract"].items()
         if name.startswith("constant.") and isinstance(value, int | float)
     }
-    return {k: v for k, v in sorted((constants | manifest["parameters"]).items()) if v is not None}
+    found = conceal(constants | manifest["parameters"])
+    return {name: value for name, value in sorted(found.items()) if value is not None}
 
 
 def provenance(run: RunFolder) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,9 +27,9 @@ _ROWS_IN_A_CELL = 25
 
 
 class Board:
-    """The table of some runs, by their names. `states` is how they stood at the last look."""
+    """The table of some runs, which may move. `states` is how they stood at the last look."""
 
-    def __init__(self, places: Mapping[str, Path]) -> None:
+    def __init__(self, places: Mapping[str, Callable[[], Path]]) -> None:
         self._places, self.states = places, dict[str, dict[str, Any]]()
         self._said, self._reminded = dict[str, str](), time.monotonic()
         self._lines: list[Any] = []
@@ -59,7 +59,7 @@ class Board:
 
     def look(self, queue: Queue, doing: Mapping[str, str] | None = None) -> None:
         """Read how the runs stand, and show it. `doing` is what jobs do before they train."""
-        self.states = {name: standing(place, queue) for name, place in self._places.items()}
+        self.states = {name: standing(place(), queue) for name, place in self._places.items()}
         rows = [self._row(name, doing or {}) for name in self.states]
         if not (in_notebook() or sys.stderr.isatty()):
             self._log(rows)

@@ -8,20 +8,28 @@ __all__ = ['CIRCUMSTANCES', 'experiment', 'Booking']
 # %% ../../nbs/batch/booking.ipynb #3e620ec9
 import os
 import re
-from dataclasses import dataclass
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.files import digest
+from ..base.observing import Seen
 from ..base.scheduler import Queue
+from ..base.secrets import anonymous
 from ..base.values import last_line, some
+from .dependencies import dependencies, is_untouched
 from .running import Job
-from ..runs.folder import has_trained
+from ..engine.inputs import Contents
+from ..runs.folder import RunFolder, has_trained, is_run
 from ..runs.lock import wait_until_free
 from ..runs.placing import move_aside
 from ..runs.standing import standing
-from ..runs.tickets import read_ticket, stamp, withdrawn
+from ..runs.sweeps import all_versions, latest_version, new_version
+from ..runs.tickets import hand_over, read_ticket, stamp, withdrawn
 
 # %% ../../nbs/batch/booking.ipynb #6da30a9a
 #: Parameters that say how a run is carried out, and not which experiment it is.
@@ -37,7 +45,7 @@ def experiment(job: Job) -> dict[str, Any]:
     """Of a job's parameters, those that decide its result and are not at their default."""
     defaults = job.notebook.defaults
     changed = {k: v for k, v in job.parameters.items() if v != defaults[k]}
-    return {name: value for name, value in changed.items() if name not in CIRCUMSTANCES}
+    return {k: anonymous(v, k) for k, v in changed.items() if k not in CIRCUMSTANCES}
 
 
 def _brief(error: Explained) -> str:
@@ -54,25 +62,44 @@ def _brief(error: Explained) -> str:
 class Booking(Job):
     """A job whose run has a known place."""
 
+    # A sweep's job moves on to another version of its place, where the experiment has changed.
+    in_sweep: bool = False
+    # The versions that it is not to go back to, and when its kernel was started.
+    tried: list[Path] = field(default_factory=list)
+    began: float = 0.0
+
     @property
     def place(self) -> Path:
         """The folder of the run and its ticket."""
         assert self.out is not None
-        return self.out.absolute()
+        return latest_version(self.out.absolute()) if self.in_sweep else self.out.absolute()
 
     @property
     def asked(self) -> str:
         """What stands for the notebook's code and the experiment's parameters."""
-        return digest(self.notebook.sources("code"), experiment(self))
+        return digest(self._code, experiment(self))
 
-    def is_done(self, queue: Queue) -> bool:
-        """Whether this very job has been run to its end."""
+    @property
+    def _code(self) -> Any:
+        return anonymous(self.notebook.sources("code"))
+
+    def is_done(self, queue: Queue, contents: Contents) -> bool:
+        """Whether this very job has been run to its end, and all that it used is as it was."""
         ticket = read_ticket(self.place) or {}
         same = (ticket.get("state"), ticket.get("asked")) == ("finished", self.asked)
-        return same and standing(self.place, queue)["state"] == "finished"
+        if not (same and standing(self.place, queue)["state"] == "finished"):
+            return False
+        # A job of release 0.1 has recorded nothing else.
+        return not ticket.get("used") or is_untouched(ticket["used"], self.place, contents)
+
+    def rewritten(self, change: Callable[[Any], Any]) -> Self:
+        """The same job, with its secrets concealed or revealed."""
+        notebook = replace(self.notebook, text=change(self.notebook.text))
+        return replace(self, notebook=notebook, parameters=change(dict(self.parameters)))
 
     def clear(self) -> None:
         """Move an earlier run aside. This is done once, because a job may be requeued."""
+        self.tried = all_versions(self.place)
         if has_trained(self.place):
             wait_until_free(self.place)
             move_aside(self.place)
@@ -85,17 +112,56 @@ class Booking(Job):
         """A notebook that fails before `fit` is kept where its run would have been."""
         return self.place / "notebook.ipynb"
 
-    def begin(self) -> None:
+    def begin(self) -> dict[str, Any]:
         """Say that it runs."""
-        stamp(self.place, "running", reached=False)
+        place, about = self.place, super().begin()
+        stamp(place, "running", reached=False)
+        if not self.in_sweep:
+            return about
+        self.parameters, self.began = {**self.parameters, "out": str(place)}, time.time()
+        self.runs, self.told, self.error = [], [], None
+        self.tried = [*self.tried, place]
+        others = [version for version in all_versions(place) if version not in self.tried]
+        versions = {"place": place, "others": others, "may_leave": has_trained(place)}
+        return about | {"out": place.resolve(), "versions": versions}
+
+    def _has_reached(self) -> bool:
+        return os.path.realpath(self.place) in map(os.path.realpath, self.runs)
+
+    def settle(self) -> None:
+        """Move on where `fit` says so. A notebook that fails also leaves a finished run alone."""
+        place, leads = self.place, [said for said in self.told if said["kind"] == "elsewhere"]
+        failed = self.error and not isinstance(self.error, Stopped) and not self._has_reached()
+        if self.in_sweep and failed and (leads or (is_run(place) and RunFolder(place).result)):
+            found = leads[0]["path"] if leads else None
+            hand_over(place, Path(found) if found else new_version(place))
+            self.runs, self.retry = [], bool(leads)
+            if {item.name for item in place.iterdir()} <= {"notebook.ipynb"}:
+                shutil.rmtree(place)
+
+    def _used(self) -> dict[str, Any] | None:
+        seen = Seen()
+        for said in (said for said in self.told if said["kind"] == "seen"):
+            seen.add(Seen(**said["seen"]))
+        values = (self.notebook.defaults | dict(self.parameters)).values()
+        return dependencies(seen, values, self.place, self.began) if self.in_sweep else None
 
     def end(self, stop: str | None) -> None:
         """Say what came of it."""
-        reached = os.path.realpath(self.place) in map(os.path.realpath, self.runs)
+        if self.retry:
+            return
+        reached = self._has_reached()
         if not self.error and not reached:
             self.error = RunFailed("The notebook made no run in `out`. Pass `out` on to its fit.")
         if not self.error:
-            stamp(self.place, "finished", reached=True)
+            stamp(
+                self.place,
+                "finished",
+                reached=True,
+                earlier=None,
+                used=self._used(),
+                code=digest(self._code),
+            )
         elif stop or isinstance(self.error, Stopped):
             stamp(self.place, "stopped", stop or self.withdrawn(), reached=reached)
         else:

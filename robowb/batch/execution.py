@@ -76,7 +76,7 @@ class Execution:
         **more: Any,
     ) -> None:
         self._environment = {**os.environ, **(environment or {})}
-        self._scratch = contextlib.ExitStack()
+        self._scratch, self._observed = contextlib.ExitStack(), "versions" in more
         self._folder, self._notebook, self._parameters = (
             self._scratch.enter_context(private_folder("job")),
             notebook,
@@ -105,6 +105,8 @@ class Execution:
         execution, folder = self, self._folder
         # JupyterLab starts a kernel in the notebook's folder, where its modules are found.
         first = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
+        if self._observed:
+            first += ";__import__('robowb.batch.dependencies').batch.dependencies.observe_kernel()"
         if self._asks_for_ranks():
             first += ";__import__('robowb.base.torchrun').base.torchrun.stand_by()"
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]

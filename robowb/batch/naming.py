@@ -14,10 +14,12 @@ from typing import Any
 
 from ..base.errors import BadInput
 from ..base.files import digest, to_json
+from ..base.secrets import anonymous
 from ..base.values import listed_names
 from .booking import CIRCUMSTANCES
 from .grids import Grid
 from ..runs.folder import RunFolder, has_trained, is_run
+from ..runs.sweeps import latest_version
 
 # %% ../../nbs/batch/naming.ipynb #732a3371
 _LONGEST_VALUE, _LONGEST_NAME = 32, 120
@@ -49,10 +51,10 @@ class _Known:
     """The runs that a sweep's folder has, as far as no combination has claimed them."""
 
     def __init__(self, grid: Grid, folder: Path, runs: _Runs) -> None:
-        self._defaults = grid.notebook.defaults
+        self._defaults = anonymous(grid.notebook.defaults)
         self._free = set(listed_names(grid.fixed.get("allow_change")))
         self._free -= {name for point in grid.points for name in point}
-        self._folder, self.left = folder, dict(runs)
+        self._folder, self.left = folder, dict(runs := anonymous(runs))
         self._by_values = {self._key(values): name for name, values in runs.items()}
         self._settled: _Runs = {}
 
@@ -62,7 +64,7 @@ class _Known:
     def differences(self, name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         """The parameters in which a combination is not the named run."""
         if name not in self._settled:
-            self._settled[name] = _resolved(self._folder / name)
+            self._settled[name] = _resolved(latest_version(self._folder / name))
         found = []
         for key in dict.fromkeys([*new, *old]):
             was, now = (values.get(key, self._defaults.get(key)) for values in (old, new))
@@ -84,7 +86,10 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     defaults = grid.notebook.defaults
     usual = {key: grid.fixed.get(key, defaults[key]) for p in grid.points for key in p}
     lasting = {key: value for key, value in usual.items() if value is not None} | lasting
-    wanted, known = [lasting | point for point in grid.points], _Known(grid, folder, runs)
+    wanted, known = (
+        [anonymous(lasting | point) for point in grid.points],
+        _Known(grid, folder, runs),
+    )
     names = [known.claim(values, exactly=True) for values in wanted]
     names = [n or known.claim(v, exactly=False) for n, v in zip(names, wanted, strict=True)]
     # Some file systems do not tell letter cases apart.
@@ -100,7 +105,7 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
         if not name:
             changed = known.differences(first, runs[first], values) if first else []
             best = readable_name(
-                point
+                anonymous(point)
                 | {
                     key: values.get(key, defaults[key])
                     for key in changed

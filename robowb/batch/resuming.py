@@ -17,6 +17,7 @@ from nbformat import v4
 from ..base.errors import check_names
 from ..base.files import plain
 from ..base.progress import shown
+from ..base.secrets import missing_secrets, needs_secrets, reveal
 from .notebooks import Notebook, open_notebook, shipped
 from .running import Job
 from ..engine.options import OPTION_TYPES, options_among, read_options
@@ -47,6 +48,9 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
     manifest, declared = run.manifest, notebook.parameters
     call, config = manifest["call"], manifest["method"]["config"]
     parameters = {name: value for name, value in call["parameters"].items() if name in declared}
+    if missing := missing_secrets({k: v for k, v in parameters.items() if k not in changes}):
+        raise needs_secrets(shown(run), missing)
+    parameters = parameters if manifest["method"]["class"] else reveal(parameters)
     # The method has made its paths absolute, and this may be another working directory.
     parameters |= {
         k: config[k]

@@ -15,6 +15,7 @@ from typing import Any
 from ..base.errors import BadInput, Explained, Stopped
 from ..base.files import plain, write_atomic
 from ..base.progress import Progress, note, shown
+from ..base.secrets import conceal_bytes
 from ..base.settings import settings
 from ..base.stopping import StopRequest, stop_on_signals
 from .execution import Execution
@@ -49,6 +50,10 @@ class Job:
     doing: str = ""
     warnings: list[str] = field(default_factory=list)
 
+    # What its kernel has said beside that, and whether it is to be run once more.
+    told: list[dict[str, Any]] = field(default_factory=list)
+    retry: bool = False
+
     def __post_init__(self) -> None:
         # A parameter without a declared type would keep a `Path`, which papermill cannot inject.
         given = {k: plain(v) if isinstance(v, Path) else v for k, v in self.parameters.items()}
@@ -70,8 +75,12 @@ class Job:
         name = f"{self.notebook.path.stem}-{self.label}".rstrip("-")
         return settings().runs_dir / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
 
-    def begin(self) -> None:
-        """Called before its kernel starts."""
+    def begin(self) -> dict[str, Any]:
+        """Called before its kernel starts. Returns what that is told of its job."""
+        return {"resume": self.resume, "out": self.out and self.out.resolve()}
+
+    def settle(self) -> None:
+        """Called when its kernel has ended, before its notebook is filed."""
 
     def end(self, stop: str | None) -> None:
         """Called last, also if it was never started. `stop` is why it was asked to stop."""
@@ -81,8 +90,7 @@ class _Active:
     """A job whose kernel is running. It shows here what the kernel says."""
 
     def __init__(self, job: Job) -> None:
-        job.begin()
-        about = {"resume": job.resume, "out": job.out and job.out.resolve()}
+        about = job.begin()
         self.job, self.execution = (
             job,
             Execution(job.notebook, job.parameters, job.environment, **about),
@@ -114,6 +122,8 @@ class _Active:
                     label = self._prefix + bar["label"]
                     self._progress = self._progress or Progress(label, bar["total"], bar["unit"])
                     self._progress.update(done, detail)
+                case {"kind": "seen" | "elsewhere"}:
+                    self.job.told.append(message)
                 case {"kind": "progress_ended"}:
                     self._end_progress()
                     self.job.doing = ""
@@ -158,19 +168,20 @@ class _Active:
         job, output = self.job, self.execution.output
         self._end_progress()
         job.error = self.execution.error
+        job.settle()
         places = [run / "notebook.ipynb" for run in job.runs if run.is_dir()]
         if not places and not isinstance(job.error, BadInput | Stopped):
             places = [job.spare_place()]
         for place in places if job.filed and output.exists() else ():
             try:
-                write_atomic(place, output.read_bytes())
+                write_atomic(place, conceal_bytes(output.read_bytes()))
                 job.output = place
             except OSError as error:
                 note(
                     f"The executed notebook could not be written to {shown(place)}: "
                     f"{error.strerror}."
                 )
-        if job.label and not job.quiet:
+        if job.label and not (job.quiet or job.retry):
             note(f"{job.label}: {job.error}" if job.error else f"{job.label}: finished")
 
 
@@ -207,6 +218,9 @@ def run_jobs(
                         one.finish()
                         active.remove(one)
                         one.close()
+                        if one.job.retry:
+                            one.job.retry = False
+                            waiting.insert(0, one.job)
                 tick()
         finally:
             for one in active:

@@ -22,6 +22,7 @@ from ..base.errors import BadInput, RunFailed, Stopped
 from ..base.files import absolute, digest
 from ..base.progress import note, shown
 from ..base.scheduler import Queue
+from ..base.secrets import conceal, secret_values
 from ..base.settings import settings
 from ..base.stopping import stop_on_signals
 from ..base.values import several
@@ -68,11 +69,14 @@ def _submit_array(
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
     )
     kept, before = _site_variables(options), set(logs.glob("*"))
+    # submitit pickles each job beside its log, so secrets travel in the environment.
+    sent = [job.rewritten(conceal) for job in jobs]
+    kept |= secret_values([[job.notebook.text, job.parameters] for job in sent])
     try:
         # JupyterLab may itself run in a job, whose variables would pass for options.
         with submitit.helpers.clean_env(), contextlib.redirect_stderr(io.StringIO()):
             os.environ.update(kept)
-            submitted = executor.map_array(work, jobs)
+            submitted = executor.map_array(work, sent)
     except submitit.core.utils.FailedJobError as error:
         for left in set(logs.glob("*")) - before:
             if re.fullmatch(r"\.submission_file_\w+\.sh|[0-9a-f]{32}\.pkl", left.name):
@@ -156,7 +160,7 @@ def run_on_slurm(job: Job, cluster: Cluster, detach: bool) -> RunFolder | None:
     if detach:
         note(f"To see how it stands: robowb status {quoted}")
         return None
-    with Board({shown(place): place}) as board:
+    with Board({shown(place): lambda: place}) as board:
         follow([booking], board, place)
     (own,), ticket = board.states.values(), read_ticket(place) or {}
     if own["state"] == "stopped":

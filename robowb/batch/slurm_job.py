@@ -17,6 +17,7 @@ from ..base.job import JOB_VARIABLE
 from ..base.processes import SHARE_VARIABLE
 from ..base.progress import note
 from ..base.scheduler import Queue, requeue
+from ..base.secrets import conceal, reveal
 from ..base.stopping import stop_on_signals
 from .booking import Booking
 from .running import run_jobs
@@ -57,10 +58,10 @@ class _Attempt(Booking):
         earlier = (stage.path, last_saved_step(stage.path)) if stage else ()
         return last_saved_step(self.place), *earlier
 
-    def begin(self) -> None:
+    def begin(self) -> dict[str, Any]:
         """Say that it runs, and remember how far its run had come."""
         self._before = self._saved()
-        super().begin()
+        return super().begin()
 
     def end(self, stop: str | None) -> None:
         """Say what came of it. A job that the limit keeps from getting on is not tried for ever."""
@@ -89,7 +90,7 @@ def _lead(job: _Attempt) -> None:
     finally:
         if ticket := job.ticket:
             stamp(job.place, ticket["state"], ticket["reason"], attempt=job.number)
-    note(str(job.error or "Finished."))
+    note(conceal(str(job.error or "Finished.")))
     entry = Queue().entry(_job_id(), os.getuid()) if job.again else None
     wanted = entry and entry.state in ("RUNNING", "UNKNOWN")
     if wanted and (refusal := requeue(_job_id())):
@@ -102,7 +103,7 @@ def work(booking: Booking) -> None:
     """What each task of a job does. The first runs the notebook, and the others join its runs."""
     for name in (JOB_VARIABLE, SHARE_VARIABLE):
         os.environ.pop(name, None)
-    job = _Attempt(**vars(booking))
+    job = _Attempt(**vars(booking.rewritten(reveal)))
     # Without a handler, a signal that comes between two blocks that have one would be fatal.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     # The ticket is written after the job has been submitted, and another job may have got it.

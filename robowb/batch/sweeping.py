@@ -11,32 +11,36 @@ import functools
 import os
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..base import detaching
 from ..base.detaching import new_log
 from ..base.errors import BadInput, RunFailed, Stopped
-from ..base.files import absolute, check_writable, write_json
+from ..base.files import absolute, check_writable, plain, write_json
+from ..base.job import current_job
 from ..base.progress import note, print_columns, shown
 from ..base.scheduler import Queue
+from ..base.secrets import anonymous
 from ..base.settings import settings
 from ..base.values import at_least, convert, several, some
 from .board import Board
-from .booking import Booking
+from .booking import CIRCUMSTANCES, Booking
 from .checking import check_jobs
 from .grids import Grid, make_grid, read_spec
 from .machine import Packing
-from .naming import name_runs
+from .naming import name_runs, readable_name
+from .notebooks import Notebook
 from .report import write_report
 from .running import run_jobs
 from .sbatch import Cluster, cluster_for
 from .slurm import follow, submit
+from ..engine.inputs import Contents
 from ..runs.lock import hold, is_held, wait_until_free
 from ..runs.standing import standing
-from ..runs.sweeps import SWEEP_FILE, SWEEP_FORMAT, read_sweep
+from ..runs.sweeps import SWEEP_FILE, SWEEP_FORMAT, latest_version, read_sweep
 from ..runs.tickets import OPEN, is_open, issue, read_ticket, stamp
 
 if TYPE_CHECKING:
@@ -64,18 +68,32 @@ class _Plan:
     grid: Grid
     folder: Path
     restart: bool
+    # Those of the values that were given over a sweep's file which change its experiments.
+    changes: dict[str, Any]
 
     def __post_init__(self) -> None:
         queue, self.earlier = Queue(), _earlier_runs(self.folder, self.grid)
-        busy = {name for name in self.earlier if is_open(self.folder / name, queue)}
+        busy = {name for name in self.earlier if is_open(latest_version(self.folder / name), queue)}
         self.named = name_runs(self.grid, self.folder, self.earlier, busy)
         self.jobs = [
-            Booking(self.grid.notebook, self.grid.fixed | own | {"out": self.folder / name}, name)
-            for name, own in self.named.items()
+            Booking(
+                self.grid.notebook,
+                own | self.grid.fixed | point | {"out": self.folder / name},
+                name,
+                in_sweep=True,
+            )
+            for (name, own), point in zip(self.named.items(), self.grid.points, strict=True)
         ]
         self.busy = [job for job in self.jobs if job.label in busy]
         idle = (job for job in self.jobs if job.label not in busy)
-        self.missing = [job for job in idle if self.restart or not job.is_done(queue)]
+        contents = Contents()
+        self.missing = [job for job in idle if self.restart or not job.is_done(queue, contents)]
+        record = read_sweep(self.folder)
+        others = record and (record.get("changes", {}), record["current"])
+        # A look with -p shares the study's runs, and leaves its report and its exports alone.
+        self.is_a_look = bool(
+            self.changes and others and self.changes != others[0] and list(self.named) != others[1]
+        )
 
     def describe(self) -> str:
         """What is about to happen."""
@@ -94,7 +112,7 @@ class _Plan:
             state = standing(job.place, queue)["state"] if job.place.exists() else "new"
             if job.label in missing and state != "new":
                 edited = state == "finished" and not self.restart
-                state += ", to do" + ": the notebook or its parameters may have changed" * edited
+                state += ", to do" + ": its code, parameters or data may have changed" * edited
             rows.append([job.label, *(job.parameters.get(name, "") for name in axes), state])
         print_columns(rows)
 
@@ -114,12 +132,15 @@ class _Plan:
         if _earlier_runs(self.folder, self.grid) != self.earlier:
             raise BadInput(f"Another process has just changed {shown(self.folder)}. Try again.")
         # The tickets of a sweep that was killed would pass for this one's.
-        for place in (self.folder / name for name in self.earlier):
+        for place in (latest_version(self.folder / name) for name in self.earlier):
             if (ticket := read_ticket(place)) and ticket["state"] in OPEN and not ticket["slurm"]:
                 stamp(place, "stopped", "its sweep was killed")
         record = {"format": SWEEP_FORMAT, "notebook": self.grid.notebook.name}
-        runs = {"runs": self.earlier | self.named, "current": list(self.named)}
-        write_json(self.folder / SWEEP_FILE, record | runs | {"metric": self.grid.metric})
+        study = {"current": list(self.named), "metric": self.grid.metric, "changes": self.changes}
+        record |= (read_sweep(self.folder) or {}) if self.is_a_look else study
+        write_json(
+            self.folder / SWEEP_FILE, record | {"runs": anonymous(self.earlier) | self.named}
+        )
         for job in self.jobs if self.restart else ():
             job.clear()
 
@@ -148,7 +169,7 @@ def _run_here(plan: _Plan, packing: Packing, board: Board) -> None:
 
 def _carry_out(plan: _Plan, most: int | None, cluster: Cluster | None, detach: bool) -> Board:
     packing = Packing(plan.jobs, most) if plan.missing and not cluster else None
-    with Board({job.label: job.place for job in plan.jobs}) as board:
+    with Board({job.label: functools.partial(getattr, job, "place") for job in plan.jobs}) as board:
         with hold(plan.folder):
             plan.record()
             if packing:
@@ -172,7 +193,7 @@ def _failures(states: Mapping[str, Mapping[str, Any]]) -> str | None:
     return "\n  ".join([f"{count} failed. {advice}", *some(lines, 8)]) if lines else None
 
 
-def _conclude(folder: Path, board: Board) -> "Comparison":
+def _conclude(plan: _Plan, board: Board) -> "Comparison":
     from robowb.analysis.comparison import compare
 
     states = {own["state"] for own in board.states.values()}
@@ -182,8 +203,14 @@ def _conclude(folder: Path, board: Board) -> "Comparison":
     if states == {"failed"}:
         raise RunFailed(_failures(board.states))
     note("Writing the report.")
-    (comparison := compare(folder)).export(folder / "exports")
-    report = write_report([folder], folder / "report.html")
+    folder, runs = plan.folder, [plan.folder]
+    if plan.is_a_look:
+        folder, runs = (
+            folder / "looks" / readable_name(plan.changes),
+            [job.place for job in plan.jobs],
+        )
+    (comparison := compare(runs)).export(folder / "exports")
+    report = write_report(runs, folder / "report.html")
     note(f"Report: {shown(report)}\nTables and figures: {shown(folder / 'exports')}")
     if failed := _failures(board.states):
         note(f"Warning: {failed}")
@@ -191,7 +218,35 @@ def _conclude(folder: Path, board: Board) -> "Comparison":
 
 
 def _carry_out_alone(plan: _Plan, most: int | None) -> None:
-    print(_conclude(plan.folder, _carry_out(plan, most, None, False)))
+    print(_conclude(plan, _carry_out(plan, most, None, False)))
+
+
+def _is_swept(notebook: Notebook) -> bool:
+    """Whether a sweep is running this very notebook in this kernel."""
+    job = current_job() or {}
+    return "versions" in job and os.path.realpath(job["file"]) == os.path.realpath(notebook.path)
+
+
+class _Skipped:
+    """What a skipped sweep returns. The cells that use it do nothing, and do not fail the run."""
+
+    def __getattr__(self, name: str) -> "_Skipped":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Skipped":
+        return self
+
+    __getitem__ = __call__
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __format__(self, spec: str = "") -> str:
+        return "(skipped within the sweep)"
+
+    __repr__ = __format__
 
 
 def sweep(
@@ -222,7 +277,8 @@ def sweep(
     slurm        True, or sbatch's options, such as {"time": "8:00:00"}, to submit the runs
     detach       leave the runs to Slurm, or to a process of their own, and return nothing
 
-    The same call again does only what is missing. A run that fails stays in the comparison.
+    The same call again does only what is missing. Edited code or data gives new runs beside the
+    old ones. A run that fails stays in the comparison.
     Raises `BadInput` before anything is started, `Stopped` after a stop, and `RunFailed` if every
     run has failed.
     """
@@ -234,11 +290,21 @@ def sweep(
     if not file:
         spec["parameters"], changes = changes, {}
     made, cluster = make_grid(spec, changes), cluster_for(slurm)
+    if _is_swept(made.notebook):
+        note("This notebook is being run by its own sweep, so this call of sweep is skipped.")
+        return cast("Comparison", _Skipped())
+    if made.notebook.name.endswith(".ipynb"):
+        saved = time.strftime("%F %T", time.localtime(made.notebook.path.stat().st_mtime))
+        note(
+            f"Running {shown(made.notebook.path)} as it was saved at {saved}. Unsaved edits do "
+            "not count."
+        )
     name = Path(file).stem if file else f"{made.notebook.path.stem}-sweep"
     folder = absolute(out or settings().runs_dir / name)
     if not dry_run:
         wait_until_free(folder)
-    plan = _Plan(made, folder, restart)
+    given = anonymous(plain(made.notebook.check(changes)))
+    plan = _Plan(made, folder, restart, {k: v for k, v in given.items() if k not in CIRCUMSTANCES})
     note(plan.describe())
     plan.check(bool(cluster), dry_run)
     if dry_run:
@@ -253,4 +319,4 @@ def sweep(
     board = _carry_out(plan, jobs, cluster, detach)
     if detach:
         note("`robowb status` shows the runs. The same sweep without detach waits for its report.")
-    return None if detach else _conclude(folder, board)
+    return None if detach else _conclude(plan, board)

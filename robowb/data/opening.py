@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import BadInput
+from ..base.observing import note_opened
 from ..base.progress import note, shown
 from ..base.settings import data_places, is_hub_id
 from ..base.values import convert
@@ -81,6 +82,7 @@ def survey(
     wanted = None if episodes is None else id_list("episodes", episodes)
     unwanted = id_list("exclude", [] if exclude is None else exclude)
     root, origin = find_dataset(path, revision, wanted)
+    note_opened(root)
     index = (source := Source(root)).index
     if not len(index.ids):
         none = [

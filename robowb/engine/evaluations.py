@@ -7,21 +7,30 @@ __all__ = ['EVALUATION_FORMAT', 'evaluate_all']
 
 # %% ../../nbs/engine/evaluations.ipynb #a9c8ccdc
 import contextlib
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from ..base.errors import BadInput
+from ..base.extras import explain_missing_extras
 from ..base.files import Damaged, digest, plain, read_json, write_json
+from ..base.observing import Seen, observing
 from ..base.progress import Progress, note, shown
+from ..base.secrets import conceal
+from ..data.generators import borrowed_generators
+from .identity import named_files, stored_modules
+from .inputs import evaluation_inputs, is_current
 from .method import Method
 from .options import options_among, read_options
+from .origins import from_live
+from .prepared import Prepared, explain_missing_data
 from .reopening import evaluate_checkpoint
 from .stored import restore_method
 from ..runs.checkpoints import checkpoint_folder, checksums, damage, step_name
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/evaluations.ipynb #575079b4
-EVALUATION_FORMAT = 1
+EVALUATION_FORMAT = 2
 _NO_MATTER = ("device", "devices", "threads", "workers", "gpu_memory_fraction")
 
 
@@ -35,9 +44,19 @@ def _conditions(run: RunFolder, changes: Mapping[str, Any], live: Method | None)
     usual = run.manifest["options"] | entry["config"]
     return {
         name: value
-        for name, value in plain(found).items()
+        for name, value in conceal(plain(found)).items()
         if name not in _NO_MATTER and (name not in usual or value != usual[name])
     }
+
+
+def _given(run: RunFolder, changes: Mapping[str, Any], live: Method | None) -> str:
+    """Stands for what every evaluation starts from: the data, and a live method's objects."""
+    entry = run.manifest["method"]
+    own = {name: value for name, value in changes.items() if name in entry["config"]}
+    with borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
+        method = restore_method(run.path, entry, own, live)
+        data = Prepared(method, for_training=False).contract()
+    return digest(data, from_live(live).entry["digest"] if live else None)
 
 
 def evaluate_all(
@@ -49,22 +68,31 @@ def evaluate_all(
     conditions, entry = _conditions(run, changes, live), run.manifest["method"]
     folder = run.path / "evaluations" / digest(conditions, entry["config"], entry["digest"])[:8]
     found, told = [], False
+    began, data, seen = time.time(), _given(run, changes, live), Seen()
+    # A library may open a file that a field names, and nobody see it.
+    seen.given |= set() if entry["class"] else named_files((entry["config"] | conditions).values())
     with Progress("evaluating", len(steps), "checkpoint") as progress:
         for done, step in enumerate(steps):
             progress.update(done)
             file, saved = folder / f"{step_name(step)}.json", checkpoint_folder(run.path, step)
             with contextlib.suppress(FileNotFoundError, Damaged):
-                if (kept := read_json(file, EVALUATION_FORMAT)).get("weights") == checksums(saved):
+                kept = read_json(file, EVALUATION_FORMAT)
+                same = (kept.get("weights"), kept.get("data")) == (checksums(saved), data)
+                if same and is_current(kept["inputs"]):
                     found.append({"step": step, "metrics": kept["metrics"]})
                     continue
             if fault := damage(saved):
                 note(f"Warning: the checkpoint at step {step} is left out, because {fault}.")
                 continue
-            found.append(result := plain(evaluate_checkpoint(run, step, changes, live)))
+            with observing(seen):
+                found.append(result := plain(evaluate_checkpoint(run, step, changes, live)))
+            seen.modules -= set(stored_modules(entry))
             about = {
                 "format": EVALUATION_FORMAT,
                 "changes": conditions,
                 "weights": checksums(saved),
+                "data": data,
+                "inputs": evaluation_inputs(seen, began, run.path),
             }
             try:
                 write_json(file, about | result)

@@ -31,6 +31,7 @@ from .diagnosis import name_the_cause
 from .guard import Guard
 from .memory import check_gpu
 from .method import Method
+from .modes import undo_loading
 from .options import Options
 from .order import stream_indices
 from .passes import Pass
@@ -53,6 +54,7 @@ def new_model(method: Method, seed: int) -> nn.Module:
             f"build_model() returned {type(model).__name__}. Return one torch.nn.Module: "
             "several networks fit into an nn.ModuleDict."
         )
+    undo_loading(model)
     return model
 
 
@@ -123,6 +125,17 @@ class Learner:
         return new_optimizer(self.method, self.model, self.options.lr)
 
     @functools.cached_property
+    def _rates(self) -> dict[str, int]:
+        """The groups whose rates are logged. `lr` has the run's rate, or else the highest."""
+        groups = self.optimizer.param_groups
+        peaks = [group["peak_lr"] for group in groups]
+        names = {"lr": peaks.index(self.options.lr if self.options.lr in peaks else max(peaks))}
+        for index, group in enumerate(groups if len(set(peaks)) > 1 else ()):
+            name = f"lr_{group.get('name', index)}"
+            names[f"{name}_{index}" if name in names else name] = index
+        return names
+
+    @functools.cached_property
     def guard(self) -> Guard:
         """What keeps a bad step from the weights."""
         return Guard(self.optimizer, self.ranks)
@@ -183,8 +196,8 @@ class Learner:
         norm = _norm([p.grad for p in trained if p.grad is not None], step.device)
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor(step.number, options)
-        lr = float(optimizer.param_groups[0]["lr"])
-        update = Update(step, outcome.scores, norm, lr, outcome.stop)
+        rates = {name: float(optimizer.param_groups[i]["lr"]) for name, i in self._rates.items()}
+        update = Update(step, outcome.scores, norm, rates, outcome.stop)
         if guard.defers:
             guard.watch(outcome.scores.loss() + norm)
         elif not update.is_finite:

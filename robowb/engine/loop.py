@@ -11,15 +11,18 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..base.errors import RunFailed
+from ..base.observing import observing
 from ..base.stopping import Abandoned, StopRequest
 from .learner import Diverged, Learner, result_metrics
 from .method import Method
+from .method_state import MethodState
 from .profiling import profiling
 from .pulse import Stage
 from .recorder import Recorder
-from .state import load_state
+from .state import load_state, saved_method_state
 from .task import Task
 from .transfer import loading_beside_data, take_weights
 from .updates import Update
@@ -39,6 +42,11 @@ class Loop:
         self._step_seconds, self._unread = 0.0, collections.deque[Update]()
         # The first optimiser imports much of torch. All ranks do that now, and not one by one.
         optimizer = learner.optimizer
+        self._state = MethodState(
+            learner.method, learner.model, task.contract, [optimizer], learner.data.data()
+        )
+        self._at_the_end = contextlib.ExitStack()
+        self._at_the_end.enter_context(self._state.borrowed())
         with loading_beside_data(learner.model, training=True):
             if task.start is not None:
                 folder, frozen = (
@@ -46,11 +54,15 @@ class Loop:
                     task.contract.get("frozen_weights"),
                 )
                 saved = load_state(folder, learner.model, optimizer, frozen)
+                self._state.load(saved_method_state(folder, saved), learner.ranks.device)
             elif task.options.init_from:
                 take_weights(learner.model, Path(task.options.init_from))
-        kinds = {row["kind"] for row in last_rows(task.path / "metrics.jsonl", self.done)}
+        rows = last_rows(task.path / "metrics.jsonl", self.done)
+        kinds = {row["kind"] for row in rows}
         # Whether the step that the run stands at has its validation and evaluation.
         self._evaluated = not kinds.isdisjoint(["validation", "eval"])
+        # A checkpoint lacks what its step's evaluation did to the method, so that is done again.
+        self._left_state = any(row.get("event") == "state" for row in rows)
         if "train" in kinds:
             saved.pop("window", None)
         self._best = Best(
@@ -62,7 +74,9 @@ class Loop:
         learner.ranks.gather(None)
         learner.ranks.pulse.reach(Stage.TRAINING)
         self.recorder = (
-            Recorder(task, learner, saved, on_status) if learner.ranks.rank == 0 else None
+            Recorder(task, learner, saved, self._state, on_status)
+            if learner.ranks.rank == 0
+            else None
         )
 
     def _due(self, interval: int | None) -> bool:
@@ -97,13 +111,23 @@ class Loop:
         )
         if recorder:
             recorder.status(self.done, "evaluating")
+        self._check_state()
         saving = recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext()
-        with saving, learner.clock.on("evaluation"):
+        with saving, learner.clock.on("evaluation"), observing() as seen:
+            held = self._state.hold()
             validation = learner.validate(self.done, self.stop)
+            by_validation = self._state.look()
             on_curve = learner.evaluate(self.done, False, media, self.stop) if competes else {}
             evaluation = learner.evaluate(self.done, True, media, self.stop) if final else on_curve
+        # Validation calls `loss`, whose counters and generators must not move for that.
+        self._state.put_back(held, by_validation)
+        self._state.look()
+        everyones = learner.ranks.gather(seen)
         if recorder:
-            events = [{"event": "curve", "metrics": on_curve}] if final and on_curve else []
+            for own in everyones:
+                recorder.inputs.evaluation.add(own)
+            events: list[dict[str, Any]] = [{"event": "state"}] * self._state.differs_from(held)
+            events += [{"event": "curve", "metrics": on_curve}] if final and on_curve else []
             best = (
                 self._best.record(self.done, result_metrics(validation, on_curve))
                 if competes
@@ -118,8 +142,12 @@ class Loop:
             )
             if best:
                 recorder.save(self.done)
-        self._evaluated = True
+        self._evaluated, self._left_state = True, False
         return validation, evaluation
+
+    def _check_state(self) -> None:
+        self._state.check(first_step=self.done == self._first + 1)
+        self._state.check_shared(self.learner.ranks)
 
     def _read_updates(self) -> bool:
         """Count the unread updates. Returns false at one that was not finite."""
@@ -153,7 +181,7 @@ class Loop:
             profiling(self.task, learner.ranks, clock) as trace,
         ):
             while self.done < options.steps:
-                if self._due(options.eval_every) and not self._evaluated:
+                if self._due(options.eval_every) and (self._left_state or not self._evaluated):
                     self._evaluate(final=False)
 
                 trace(self.done)
@@ -163,7 +191,10 @@ class Loop:
                     update = learner.update(step, next(batches), self.stop)
                 self._step_seconds = time.perf_counter() - began
                 self.done, self._evaluated = self.done + 1, False
+                self._left_state = False
                 self._unread.append(update)
+                if self.done <= self._first + 2:
+                    self._check_state()
                 self._record(update.stop)
                 if update.stop:
                     raise Abandoned(update.stop)
@@ -208,7 +239,8 @@ class Loop:
         """Go on until the run is finished or stopped, and record which."""
         recorder = self.recorder
         try:
-            self._run()
+            with observing(recorder.inputs.training) if recorder else contextlib.nullcontext():
+                self._run()
         except Exception:
             if recorder:
                 # A checkpoint that is on its way is from before the fault, and worth having.
@@ -217,5 +249,6 @@ class Loop:
                     recorder.status(self.done, "failed")
             raise
         finally:
+            self._at_the_end.close()
             if recorder:
                 recorder.saver.abandon()

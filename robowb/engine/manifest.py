@@ -10,11 +10,13 @@ import dataclasses
 import time
 import uuid
 
-from ..base.files import write_atomic, write_json
+from ..base.files import plain, write_atomic, write_json
+from ..base.secrets import conceal
 from .calls import Call
 from .origins import Origin
 from .planning import Plan
 from ..runs.folder import RUN_FORMAT
+from ..runs.inputs import write_inputs
 from ..runs.launches import archive, change_history
 from ..runs.provenance import git_state, hardware, save_diff, versions
 
@@ -38,6 +40,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         write_atomic(path / "method" / name, content)
     if (split := plan.prepared.split()) is not None:
         write_json(path / "split.json", split)
+    write_inputs(path, plan.inputs)
     (path / "logs").mkdir(exist_ok=True)
     manifest = {
         "format": RUN_FORMAT,
@@ -60,4 +63,4 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "launches": [*earlier.get("launches", []), this_launch],
         "changes": change_history(earlier, plan.contract, list(plan.changes), step),
     }
-    write_json(path / "manifest.json", manifest)
+    write_json(path / "manifest.json", conceal(plain(manifest)))

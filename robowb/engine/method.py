@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import BadInput, check_names
-from ..base.values import convert
+from ..base.secrets import conceal
+from ..base.values import as_spelt, convert
 from ..data.episodes import Episodes
 from .contexts import Evaluation, Step
 from .options import OPTION_TYPES, Options
@@ -38,6 +39,13 @@ def declared_fields(cls: type) -> dict[str, Any]:
     return {name: kind for name, kind in fields.items() if ClassVar not in (kind, get_origin(kind))}
 
 # %% ../../nbs/engine/method.ipynb #2355db28
+def _taken(cls: type, name: str) -> BadInput:
+    return BadInput(
+        f"{cls.__name__} cannot have a field or attribute called {name!r}, because robowb uses "
+        f"that name. Rename it, to `my_{name}` for example."
+    )
+
+
 class Method:
     """A research method. Annotated class attributes are its configuration."""
 
@@ -61,6 +69,11 @@ class Method:
     _for_training = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        for name in declared_fields(cls):
+            if name == "config" or (name in ("facts", "run_seed") and hasattr(cls, name)):
+                raise _taken(cls, name)
+        if not isinstance(inspect.getattr_static(cls, "config"), property):
+            raise _taken(cls, "config")
         method = super().__new__(cls)
         method._arguments = (args, kwargs)
         return method
@@ -80,7 +93,10 @@ class Method:
             )
         check_names(config, fields, f"{type(self).__name__} has no field")
         if self.presets:
-            preset = str(config.get("preset", getattr(self, "preset", None)))
+            preset = as_spelt(
+                str(config.get("preset", getattr(self, "preset", None))), self.presets
+            )
+            config |= {"preset": preset} if isinstance(config.get("preset"), str) else {}
             check_names([preset], self.presets, f"{type(self).__name__} has no preset")
             config = {k: v for k, v in self.presets[preset].items() if k in fields} | config
         for name, value in config.items():
@@ -107,13 +123,17 @@ class Method:
         present = (name for name in declared_fields(type(self)) if hasattr(self, name))
         return config | {name: getattr(self, name) for name in present}
 
+    @config.setter
+    def config(self, value: Any) -> None:
+        raise _taken(type(self), "config")
+
     @classmethod
     def _changed(cls, config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that make this method with some changes."""
         return {**config, **changes}
 
     def __repr__(self) -> str:
-        config = ", ".join(f"{name}={value!r:.60}" for name, value in self.config.items())
+        config = ", ".join(f"{name}={value!r:.60}" for name, value in conceal(self.config).items())
         return f"{type(self).__name__}({config})"
 
     # Data

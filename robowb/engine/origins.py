@@ -18,14 +18,17 @@ from typing import Any
 from ..base.errors import BadInput, check_names
 from ..base.files import digest, plain
 from ..base.progress import shown
+from ..base.secrets import conceal, missing_secrets, needs_secrets, secret_values
 from ..data.digests import content_digest
-from .capture import Capture, other_attributes
+from .attributes import other_attributes
+from .capture import Capture
 from .fingerprints import is_literal
 from .method import Method, check_method, declared_fields, is_shipped
 from .options import OPTION_TYPES
-from .pruning import training_contract
+from .pruning import training_contract, what_counts
 from .stored import method_entry, method_files, restore_method, unedited_files
-from ..runs.contract import names_data, normal_value, path_or_value
+from .uses import Uses
+from ..runs.contract import names_data, normal_source, normal_value, path_or_value
 from ..runs.folder import RunFolder
 from ..runs.trust import trust_run
 
@@ -42,6 +45,8 @@ class Origin:
     # Makes the method in a rank, given the run's folder.
     remake: Callable[[Path], Method]
     networks_restored: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    # Gives the contract and the digest that a stored method of format 1 is compared with.
+    in_format_1: Callable[[], tuple[dict[str, Any], str]] | None = None
 
     def at_default(self) -> list[str]:
         """A shipped method's fields that have their default, as fields that an upgrade adds do."""
@@ -56,10 +61,19 @@ def _given(method: Method, run: Path) -> Method:
     return method
 
 
-def _stored(entry: Mapping[str, Any], run: Path) -> Method:
+def _stored(entry: Mapping[str, Any], secrets: Mapping[str, str], run: Path) -> Method:
     """The launcher has asked for consent, and a rank has nobody to ask."""
+    os.environ.update(secrets)
     trust_run(run)
     return restore_method(run, entry, {})
+
+
+def _in_format_1(method: Method) -> tuple[dict[str, Any], str]:
+    capture = Capture(method, format=1)
+    whole = {
+        k: normal_source(v) if k.startswith("code.") else v for k, v in capture.contract.items()
+    }
+    return training_contract(method, capture, format=1), digest(whole)
 
 
 def from_live(method: Method) -> Origin:
@@ -67,13 +81,19 @@ def from_live(method: Method) -> Origin:
     check_method(method)
     capture = Capture(method)
     files = method_files(method, capture)
-    # A change to any of its code, `evaluate` included, calls for a new result.
-    whole = digest({name: normal_value(name, value) for name, value in capture.contract.items()})
-    entry = method_entry(method, capture, files) | {"digest": whole}
     contract = training_contract(method, capture)
-    return Origin(
-        method, contract, entry, files, functools.partial(_given, method), capture.networks_restored
-    )
+    # A change to any of its code, even `evaluate`, calls for a new result. A longer log does not.
+    logs = Uses(contract).only_writes
+    whole = {
+        name: normal_value(name, value if name.startswith("code.") else contract.get(name, value))
+        for name, value in what_counts(method, capture, Uses(capture.contract)).items()
+        if name in contract or not logs(name.rpartition(".")[2])
+    }
+    code = {k: v for k, v in whole.items() if k.startswith("code.")}
+    entry = method_entry(method, capture, files)
+    entry |= {"digest": digest(whole), "code": digest(code)}
+    remake, earlier = functools.partial(_given, method), functools.partial(_in_format_1, method)
+    return Origin(method, contract, entry, files, remake, capture.networks_restored, earlier)
 
 
 def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = None) -> Origin:
@@ -98,16 +118,18 @@ def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = N
                 "allow_change."
             )
     files = unedited_files(run.path, entry)
-    entry = entry | {"changed": entry.get("changed", {}) | plain(own)}
+    entry = entry | {"changed": entry.get("changed", {}) | conceal(plain(own))}
+    needed = {k: v for k, v in manifest["contract"].items() if k.removeprefix("method.") not in own}
+    if missing := missing_secrets([needed, entry["config"] | entry["changed"]]):
+        raise needs_secrets(shown(run), missing)
     method = restore_method(run.path, entry, {})
-    config = plain(
-        {name: method.config[name] for name in own if name in method.config}
-        | other_attributes(method)
-    )
+    config = {name: method.config[name] for name in own if name in method.config}
+    config = conceal(plain(config | other_attributes(method)))
     fields = {
         f"method.{name}": value
         for name, value in config.items()
         if name not in method.outside_contract
+        and (f"method.{name}" in manifest["contract"] or name in own)
     }
     kinds = ("method", "code", "constant", "compiled")
     contract = {
@@ -115,7 +137,8 @@ def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = N
     } | fields
     contract |= {"revision": method.revision} if "revision" in manifest["contract"] else {}
     entry["config"] = entry["config"] | config
-    return Origin(method, contract, entry, files, functools.partial(_stored, entry))
+    remake = functools.partial(_stored, entry, secret_values([entry, files]))
+    return Origin(method, contract, entry, files, remake)
 
 # %% ../../nbs/engine/origins.ipynb #46a37f29
 def with_files(contract: Mapping[str, Any]) -> dict[str, Any]:

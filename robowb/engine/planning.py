@@ -8,6 +8,7 @@ __all__ = ['LARGEST_REPEATING_BATCH', 'options_for_machine', 'check_early', 'Pla
 # %% ../../nbs/engine/planning.ipynb #0e715bad
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,25 +21,39 @@ from ..base.disk import lack_of_room
 from ..base.errors import BadInput, check_names
 from ..base.files import absolute, plain
 from ..base.job import current_job
+from ..base.observing import observing
 from ..base.processes import cores
 from ..base.progress import note
 from ..base.settings import settings
 from .devices import place
-from .inspection import build, frozen_digest, mend_frozen, trained_digest
+from .identity import Evidence, ObservedExperiment
+from .inspection import build, build_twin, frozen_digest, mend_frozen, trained_digest
 from .learner import new_optimizer
 from .memory import training_bytes
 from .method import Method, check_method, misspelt_hooks
+from .method_state import MethodState
 from .options import OPTION_TYPES, Options, make_options, read_options
 from .origins import Origin, with_files
 from .prepared import Prepared, explain_missing_data
+from .probe import Probe, failed_probe, fix_weights
 from .state import load_state
 from .transfer import find_weights, take_weights
+from ..runs.branching import copy_up_to
 from ..runs.checkpoints import find_checkpoint, saved_steps
-from ..runs.contract import spellings
+from ..runs.contract import OBSERVED, spellings
 from ..runs.folder import RunFolder
+from ..runs.inputs import read_inputs
 from ..runs.lock import wait_until_free
-from ..runs.placing import Experiment, automatic_folder, continues, stored_run
+from robowb.runs.placing import (
+    Experiment,
+    automatic_folder,
+    continues,
+    free_name,
+    stored_run,
+    usual_folder,
+)
 from ..runs.provenance import git_state
+from ..runs.versions import check_version
 
 # %% ../../nbs/engine/planning.ipynb #a87a0dd0
 # A batch may be larger than the data, and then spans epochs. Beyond this it is a slip.
@@ -99,6 +114,9 @@ class Plan:
     # The manifest's `model`, and for a new run its `init_from`.
     model: dict[str, Any]
     checkpoint_bytes: int
+    # The launch's `inputs.json`, and whether the folder already holds this very result.
+    inputs: dict[str, Any]
+    is_done: bool = False
 
 
 def _init_from(given: Mapping[str, Any], resumed: bool) -> dict[str, Any]:
@@ -128,9 +146,10 @@ def _check_allowed(allowed: list[str], origin: Origin, *contracts: Mapping[str, 
     names = {*OPTION_TYPES, *origin.entry["config"], *(current_job() or {}).get("parameters", {})}
     names |= {
         name
-        for field in fields | {"code", "constant", "frozen_weights"}
+        for field in fields | {"code", "constant", "frozen_weights", "environment", *OBSERVED}
         for name in spellings(field)
     }
+    allowed = [name for name in allowed if not name.startswith("environment.")]
     check_names(allowed, names, "allow_change cannot name")
 
 
@@ -152,14 +171,66 @@ def _look_at_model(plan: Plan, model: nn.Module) -> None:
     plan.model["initial_weights"] = trained_digest(model)
 
 
+def _identify(
+    evidence: Evidence, prepared: Prepared, options: Options, out: Path | None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Build the model and take the probe. Returns the model, and the contract without options."""
+    contract = evidence.origin.contract
+    with observing(evidence.sampled):
+        data = plain(prepared.contract())
+    # Building twice must leave as little behind as building once.
+    state = MethodState(prepared.method, None, contract, data=prepared.data())
+    with observing(evidence.seen):
+        model, held = build(prepared.method, options.seed), state.hold()
+        twin = functools.cache(functools.partial(build_twin, prepared.method, options.seed))
+        frozen = frozen_digest(model, lambda: twin()[1])
+        try:
+            fix_weights(twin()[1], model)
+            evidence.probe = Probe(*twin(), prepared.train, options, contract)
+        except Exception as error:
+            failure = failed_probe(error)
+            evidence.probe = lambda recipe=None: failure
+        state.put_back(held)
+        evidence.probe()
+    evidence.conclude(prepared.train.size, prepared.digested_paths(), out)
+    return model, with_files(plain(contract)) | data | (
+        {"frozen_weights": frozen} if frozen else {}
+    )
+
+
+def _automatic(wanted: Experiment, name: str, restart: bool) -> Path:
+    """The folder for a call without `out`. A longer run branches off a finished one."""
+    runs_dir = settings().runs_dir
+    run = stored_run(path := automatic_folder(runs_dir, name, wanted))
+    if not (run and wanted.outgrows(run)):
+        return path
+    longer = free_name(usual_folder(runs_dir, name, wanted))
+    if run.checkpoints and not restart:
+        copy_up_to(run, find_checkpoint(run.path)[0], longer)
+    return longer
+
+
+def _has_result(plan: Plan, evidence: Evidence) -> bool:
+    if not plan.earlier or plan.changes:
+        return False
+    run = RunFolder(plan.path)
+    # A result stands without any checkpoint, which may have been deleted for their space.
+    return bool(
+        (result := run.result)
+        and plan.start in (None, result["step"])
+        and run.status["steps"] == plan.options.steps
+        and evidence.has_its_result(run)
+    )
+
+
 def _place_run(
-    origin: Origin,
+    evidence: Evidence,
     prepared: Prepared,
     given: Mapping[str, Any],
     init_from: Mapping[str, Any],
     resumed: bool,
 ) -> Plan:
-    out = _out(given)
+    origin, out = evidence.origin, _out(given)
     chosen = read_options(prepared.method.defaults(given)) | dict(given)
     chosen |= {name: field["path"] for name, field in init_from.items()}
     options = options_for_machine(_inherited(stored_run(out) if out else None, given) | chosen)
@@ -168,25 +239,31 @@ def _place_run(
             f"batch_size is {options.batch_size:,}, and the data has {prepared.train.size:,} "
             "samples, which each batch would only repeat. Lower it."
         )
-    model = build(prepared.method, options.seed)
-    identity = with_files(plain(origin.contract)) | plain(prepared.contract()) | dict(init_from)
-    if frozen := frozen_digest(prepared.method, model, options.seed):
-        identity["frozen_weights"] = frozen
+    model, identity = _identify(evidence, prepared, options, out)
+    identity |= init_from
 
     allowed = options.allow_change or []
     left_open = [name for name in ("shards", "threads") if name not in chosen]
-    wanted = Experiment(
-        identity | options.contract(), options.steps, allowed, left_open, origin.at_default()
+    wanted = ObservedExperiment(
+        identity | options.contract(),
+        options.steps,
+        allowed,
+        left_open,
+        origin.at_default(),
+        evidence=evidence,
     )
     if out is None:
         _check_allowed(allowed, origin, wanted.contract)
-        out = automatic_folder(settings().runs_dir, identity["method"], wanted)
+        out = _automatic(wanted, identity["method"], options.restart)
+    elif not options.restart:
+        check_version(out, wanted)
     _wait_for(out, given)
     run = stored_run(out)
     _check_allowed(allowed, origin, wanted.contract, run.manifest["contract"] if run else {})
     going_on = run if run and not options.restart and continues(run, wanted, resumed) else None
     options = options_for_machine(_inherited(going_on, given) | chosen)
 
+    changes = wanted.changes(going_on) if going_on else {}
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
     counts = {
         "parameters": sum(n for n, _ in sizes),
@@ -199,12 +276,14 @@ def _place_run(
         prepared=prepared,
         earlier=going_on.manifest if going_on else {},
         start=None,
-        changes=wanted.changes(going_on) if going_on else {},
+        changes=changes,
         replaces=bool(run and not going_on),
         model=counts,
         checkpoint_bytes=training_bytes(model, copies=2),
+        inputs=evidence.record(read_inputs(out) if going_on and not changes else None),
     )
     _look_at_model(plan, model)
+    plan.is_done = _has_result(plan, evidence)
     return plan
 
 
@@ -215,11 +294,14 @@ def make_plan(origin: Origin, given: Mapping[str, Any], resumed: bool) -> Plan:
         note(f"robowb never calls {name}(). Did you mean the hook {hook}()?")
     if out := _out(given):
         _wait_for(out, given)
-    init_from = _init_from(given, resumed)
-    with explain_missing_data(RunFolder(out)) if resumed and out else contextlib.nullcontext():
+    init_from, evidence = _init_from(given, resumed), Evidence(origin)
+    explained = (
+        explain_missing_data(RunFolder(out)) if resumed and out else contextlib.nullcontext()
+    )
+    with explained, observing(evidence.seen):
         prepared = Prepared(origin.method)
     with origin.networks_restored():
-        return _place_run(origin, prepared, given, init_from, resumed)
+        return _place_run(evidence, prepared, given, init_from, resumed)
 
 
 def check_room(plan: Plan) -> None:

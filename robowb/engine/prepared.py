@@ -66,6 +66,16 @@ class Prepared:
         records = [episodes.record() for episodes in [*self._opened, *returned]]
         return list({digest(record): record for record in records}.values())
 
+    def digested_paths(self) -> set[str]:
+        """The paths of the datasets that the contract's digests surely cover."""
+        returned = {str(e.path) for data in self._sampled().values() for e in data._episodes()}
+        opened = {str(episodes.path) for episodes in self._opened}
+        return returned or (opened if len(opened) == 1 else set())
+
+    def data(self) -> list[Any]:
+        """What the data hooks have returned."""
+        return [samples.data for samples in (self.train, self.validation) if samples]
+
     def contract(self) -> dict[str, Any]:
         """What identifies the data."""
         found = dict(self.method.facts)

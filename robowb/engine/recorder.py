@@ -16,20 +16,25 @@ from typing import Any
 import torch
 
 from ..base.files import sync, write_json
+from ..base.observing import observing, set_aside
 from ..base.processes import repeating
 from ..base.progress import note
+from ..base.secrets import conceal
 from ..base.stopping import StopRequest
 from .buffers import looking_at
 from .learner import Learner, result_metrics
+from .method import Method
+from .method_state import MethodState
 from .saver import Saver
 from .state import Snapshot
 from .task import Task
 from .terms import Tally
 from .updates import Update
+from .watching import InputWatch
 from ..runs.checkpoints import keep_newest
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
-from ..runs.launches import record_device
-from ..runs.metrics import append_rows, keep_rows
+from ..runs.launches import record_device, record_versions
+from ..runs.metrics import append_rows, is_learning_rate, keep_rows
 from ..runs.timing import PHASE_KEYS, PHASES, in_steps, starved
 
 # %% ../../nbs/engine/recorder.ipynb #6d7053a4
@@ -43,7 +48,12 @@ class Recorder:
     SECONDS_BETWEEN_STATUSES = 0.5
 
     def __init__(
-        self, task: Task, learner: Learner, saved: Mapping[str, Any], on_status: Callable[[], None]
+        self,
+        task: Task,
+        learner: Learner,
+        saved: Mapping[str, Any],
+        state: MethodState,
+        on_status: Callable[[], None],
     ) -> None:
         self.path, self.learner, self._on_status = task.path, learner, on_status
         self.saver, seconds, window = Saver(task), saved.get("seconds", {}), saved.get("window", {})
@@ -64,6 +74,10 @@ class Recorder:
         self._has_room = False
         self._latest: dict[str, float] = window.get("latest", {})
         self._status_at = 0.0
+        self.inputs = InputWatch(task.path)
+        self._state = state
+        # A step's state is saved as it was before its evaluation, whenever the checkpoint is made.
+        self._state_at: tuple[int, dict[str, Any]] = (-1, {})
         self._loss: float | None = None
 
     def _read_clock(self) -> None:
@@ -88,7 +102,7 @@ class Recorder:
             for kind, values in rows:
                 named = values.items() if kind == "event" else sorted(values.items())
                 words = (
-                    f"{k} {v:{'.3e' if k == 'lr' else '.4g'}}"
+                    f"{k} {v:{'.3e' if is_learning_rate(k) else '.4g'}}"
                     if isinstance(v, float)
                     else f"{k} {v}"
                     for k, v in named
@@ -113,6 +127,7 @@ class Recorder:
         write_status(
             self.path, "running", step, self.learner.options.steps, phase=phase, loss=self._loss
         )
+        self.inputs.notice_writes()
         self._on_status()
         self._status_at = time.monotonic()
 
@@ -120,9 +135,9 @@ class Recorder:
         """Count one finished update."""
         self._window = Tally.of([self._window, update.tally])
         self._window_steps += 1
-        self._latest = {name: update[name] for name in ("lr", "grad_norm")}
+        self._latest = {name: update[name] for name in ("grad_norm", *update.rates)}
         if events := update.step.events:
-            self.rows(update.step.number + 1, *(("event", event) for event in events))
+            self.rows(update.step.number + 1, *(("event", conceal(event)) for event in events))
 
     def reached(self, step: int) -> None:
         """Show the progress now and then, and raise the error of a checkpoint that has failed."""
@@ -139,7 +154,7 @@ class Recorder:
             return
         means, spent = self._window.means(), self._time_since_last_row()
         speed = {"steps_per_second": self._window_steps / in_steps(spent), **_as_keys(spent)}
-        self.rows(step, ("train", means | self._latest | speed | self.learner.diagnostics(step)))
+        self.rows(step, ("train", means | self._latest | speed | self._diagnostics(step)))
         self._window, self._window_steps, self._loss = Tally(), 0, means["loss"]
 
         self._recent.update(spent)
@@ -147,14 +162,25 @@ class Recorder:
             self._advised = True
             note(advice)
 
+    def _diagnostics(self, step: int) -> dict[str, float]:
+        if type(self.learner.method).diagnostics is Method.diagnostics:
+            return {}
+        with set_aside(self.inputs.evaluation):
+            return self.learner.diagnostics(step)
+
     def _snapshot(self, step: int) -> Snapshot:
         window = {"parts": list(self._window.parts.items()), "latest": self._latest}
         about = {**self._about, "step": step, "seconds": self._seconds()}
         about["window"] = window | {"steps": self._window_steps, "spent": dict(self._window_spent)}
         with self.learner.clock.on("saving"):
-            return Snapshot.of(
-                self.learner.model, self.learner.optimizer, about, self.saver.spare()
-            )
+            if self._state_at[0] != step:
+                self._state.check()
+                self._state_at = (step, self._state.saved())
+            self.inputs.update()
+            learner = self.learner
+            snapshot = Snapshot.of(learner.model, learner.optimizer, about, self.saver.spare())
+            snapshot.add_method_state(self._state_at[1])
+        return snapshot
 
     def _wait_for_saver(self) -> None:
         with self.learner.clock.on("saving"):
@@ -232,9 +258,10 @@ class Recorder:
             "seconds": self._seconds(),
             "peak_gpu_bytes": peak,
         }
-        with looking_at(learner.model):
+        with looking_at(learner.model), observing(self.inputs.evaluation):
             own = learner.method.result_fields(learner.model, RunFolder(self.path), result)
-        write_json(self.path / "result.json", own | result)
+        self.inputs.finish()
+        write_json(self.path / "result.json", conceal(own) | result)
         if (keep_last := learner.options.keep_last) and not diverged:
             # The last step may have become the best after its checkpoint was written.
             self.saver.wait()
@@ -246,6 +273,7 @@ class Recorder:
         if self.saver.busy:
             self.status(step, "saving")
         self._wait_for_saver()
+        record_versions(self.path)
         event: dict[str, Any] = {"event": state, **({"reason": reason} if reason else {})}
         # After a stop, the time since the last row is in the checkpoint, for the next one.
         event |= _as_keys(self._time_since_last_row()) if state == "finished" else {}

@@ -9,27 +9,32 @@ __all__ = ['EVALUATION_OPTIONS', 'load_model', 'evaluate_checkpoint']
 import contextlib
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..base.errors import BadInput, check_names
 from ..base.extras import explain_missing_extras
 from ..base.files import absolute, check_writable, plain, read_json
+from ..base.observing import note_opened
 from ..base.progress import note, shown
+from ..base.secrets import anonymous, missing_secrets, needs_secrets, reveal
 from ..base.stopping import StopRequest
 from ..data.generators import borrowed_generators, seed_all
 from .capture import Capture
 from .devices import torch_settings
 from .learner import Learner, new_model, result_metrics
 from .method import Method
+from .method_state import MethodState
+from .modes import as_loaded
 from .options import Options
 from .planning import options_for_machine
 from .prepared import Prepared, explain_missing_data
 from .ranks import Ranks
-from .state import load_state
+from .state import load_state, saved_method_state
 from .stored import restore_method
 from .transfer import loading_beside_data
 from ..runs.checkpoints import find_checkpoint
@@ -48,12 +53,33 @@ EVALUATION_OPTIONS = (
 )
 
 
+@contextlib.contextmanager
+def _explain_secrets(run: RunFolder) -> Iterator[None]:
+    """Loading may well work without the method's token. If it fails, that is a likely cause."""
+    try:
+        yield
+    except Exception as error:
+        manifest = run.manifest
+        if missing := missing_secrets([manifest["contract"], manifest["method"]["config"]]):
+            failure = f"Without it, the method failed with {type(error).__name__}: {error}"
+            raise needs_secrets(shown(run), missing, failure) from error
+        raise
+
+
 def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> nn.Module:
     """The model of a checkpoint, on the CPU and in eval mode."""
     manifest, (_, folder) = run.manifest, find_checkpoint(run.path, step)
-    with borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
+    note_opened(folder)
+    with (
+        borrowed_generators(),
+        explain_missing_extras(),
+        explain_missing_data(run),
+        _explain_secrets(run),
+    ):
         method = restore_method(run.path, manifest["method"], {}, live)
-        method.facts = manifest["facts"]
+        method.facts = (
+            manifest["facts"] if manifest["method"]["class"] else reveal(manifest["facts"])
+        )
         if not method.facts:
             seed_all("prepare")
             method.prepare()
@@ -64,8 +90,10 @@ def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> n
             model = new_model(Prepared(method).method, manifest["options"]["seed"])
     # A live method may hand out a network that the notebook still uses.
     model = copy.deepcopy(model) if live else model
-    load_state(folder, model)
-    return model.cpu().eval()
+    saved = saved_method_state(folder, load_state(folder, model))
+    if of_modules := {label: tree for label, tree in saved.items() if label.startswith("model.")}:
+        MethodState(method, model, manifest["contract"]).load(of_modules, torch.device("cpu"))
+    return as_loaded(model.cpu())
 
 
 def _warn_of_seen_episodes(run: RunFolder, prepared: Prepared) -> None:
@@ -117,13 +145,14 @@ def evaluate_checkpoint(
     with (
         borrowed_generators(),
         explain_missing_extras(),
+        _explain_secrets(run),
         restored,
         torch_settings(options) as device,
     ):
         own = {name: value for name, value in changes.items() if name in fields}
         with explain_missing_data(run):
             prepared = Prepared(restore_method(run.path, manifest["method"], own, live), False)
-        facts = differences(manifest["facts"], prepared.method.facts)
+        facts = differences(anonymous(manifest["facts"]), anonymous(prepared.method.facts))
         if facts:
             raise BadInput(
                 f"The run was trained on data with another {' and '.join(facts)}, so its model "
@@ -133,7 +162,15 @@ def evaluate_checkpoint(
         _warn_of_seen_episodes(run, prepared)
         learner = Learner(prepared, options, Ranks(device), training=False)
         with loading_beside_data(learner.model, training=False):
-            load_state(folder, learner.model)
-        validation = learner.validate(step, StopRequest())
-        evaluation = learner.evaluate(step, True, media, StopRequest())
+            about = load_state(folder, learner.model)
+        state = MethodState(
+            prepared.method, learner.model, manifest["contract"], data=prepared.data()
+        )
+        held = state.hold()
+        try:
+            state.load(saved_method_state(folder, about), device)
+            validation = learner.validate(step, StopRequest())
+            evaluation = learner.evaluate(step, True, media, StopRequest())
+        finally:
+            state.put_back(held)
     return {"step": step, "metrics": result_metrics(validation, evaluation)}

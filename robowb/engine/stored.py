@@ -7,34 +7,30 @@ __all__ = ['METHOD_FORMAT', 'method_files', 'method_entry', 'unedited_files', 'r
 
 # %% ../../nbs/engine/stored.ipynb #3e4bd237
 import copy
-import functools
 import hashlib
-import importlib
-import linecache
-import os
-import sys
-import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor
 
 from ..base.errors import BadInput, check_names
-from ..base.files import digest, file_digest
+from ..base.files import file_digest
 from ..base.progress import shown
+from ..base.secrets import conceal_bytes, reveal
 from ..base.values import convert
+from .attributes import other_objects
 from .capture import Capture
 from .method import Method, check_method, declared_fields, is_shipped
-from ..runs.contract import normal_source
+from .programs import modules_digest, robowb_name, run_program
 from ..runs.trust import ask_to_run, trust_own
 
 # %% ../../nbs/engine/stored.ipynb #ec50d3a0
-METHOD_FORMAT = 1
+METHOD_FORMAT = 2
 _HEADER = f"""# The method of this run, as it was at the launch. Format {METHOD_FORMAT}.
-# robowb provides imported(), stored_array() and not_stored() when it runs this file.
+# robowb provides imported(), stored_array(), with_attributes() and not_stored().
 from __future__ import annotations
 
 """
@@ -55,7 +51,7 @@ def method_files(method: Method, capture: Capture) -> dict[str, bytes]:
         )
     for name, file in capture.modules.items():
         ending = "/__init__.py" if file.name == "__init__.py" else ".py"
-        files[f"modules/{name.replace('.', '/')}{ending}"] = file.read_bytes()
+        files[f"modules/{name.replace('.', '/')}{ending}"] = conceal_bytes(file.read_bytes())
     trust_own(files)
     return files
 
@@ -67,81 +63,29 @@ def method_entry(method: Method, capture: Capture, files: Mapping[str, bytes]) -
     if is_shipped(method):
         return {**entry, "class": f"{cls.__module__}:{cls.__qualname__}"}
     sums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    return {**entry, "class": None, "whole": "not_stored(" not in capture.program, "sha256": sums}
+    entry |= {"class": None, "whole": "not_stored(" not in capture.program, "sha256": sums}
+    return entry | {"modules": modules_digest(capture.modules)}
 
 
 def unedited_files(run: Path, entry: Mapping[str, Any]) -> dict[str, bytes]:
-    """The content of `method/`, once it is known that restoring it would run this very code."""
-    files = {}
+    """The content of `method/`, once it is known to be what the run has stored."""
     for name, expected in entry["sha256"].items():
         if not (file := run / "method" / name).exists() or file_digest(file) != expected:
             raise BadInput(
                 f"{file} has been edited or damaged, so the run would go on as another experiment. "
                 "Restore it, or continue from your notebook, with allow_change if you edit that."
             )
-        files[name] = file.read_bytes()
-        module = (
-            name.removeprefix("modules/")
-            .removesuffix(".py")
-            .removesuffix("/__init__")
-            .replace("/", ".")
-        )
-        loaded = name.startswith("modules/") and getattr(sys.modules.get(module), "__file__", None)
-        if (
-            loaded
-            and os.path.exists(loaded)
-            and len({normal_source(t) for t in (Path(loaded).read_bytes(), files[name])}) > 1
-        ):
-            raise BadInput(
-                f"This process has imported another version of {module} than the run was trained "
-                "with. Use `robowb resume`, or restart the kernel and resume before importing it."
-            )
-    return files
+    return {name: (run / "method" / name).read_bytes() for name in entry["sha256"]}
+
+
+def _shipped_class(run: Path, path: str) -> type[Method]:
+    module, _, name = path.partition(":")
+    cls = robowb_name(module, name) if module.startswith("robowb.methods.") else None
+    if not (isinstance(cls, type) and issubclass(cls, Method)):
+        raise BadInput(f"The manifest of {run} names {path}, which is no robowb method.")
+    return cls
 
 # %% ../../nbs/engine/stored.ipynb #f1624109
-class _NotStored:
-    """Stands for an object that could not be written down, and explains itself when used."""
-
-    def __init__(self, what: str, identity: str = "") -> None:
-        self._what = what
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise BadInput(
-            f"The method uses {self._what}, which could not be stored with the run. Where the "
-            "method is defined, pass it in: run.load(method=MyIdea()). For later runs, create "
-            "that object inside prepare(), train_data() or build_model()."
-        )
-
-    __call__ = __getattr__ = __getitem__ = __len__ = __iter__ = __enter__ = __exit__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    __matmul__ = __rmatmul__ = __mro_entries__ = _refuse
-
-
-def _imported(module: str, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-
-
-def _run_program(folder: Path) -> dict[str, Any]:
-    file = folder / "source.py"
-    module = types.ModuleType(f"robowb_stored_{digest(file)}")
-    module.__dict__.update(
-        imported=_imported,
-        not_stored=_NotStored,
-        stored_array=lambda key: load_file(folder / "arrays.safetensors")[key],
-    )
-    sys.modules[module.__name__] = module
-    linecache.checkcache(str(file))
-    sys.path.insert(0, str(folder / "modules"))
-    # Reading a run must leave its folder as it was.
-    writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
-    finally:
-        sys.dont_write_bytecode = writes_none
-        sys.path.remove(str(folder / "modules"))
-    return module.__dict__
-
-
 def restore_method(
     run: Path, entry: Mapping[str, Any], changes: Mapping[str, Any], live: Method | None = None
 ) -> Method:
@@ -150,10 +94,10 @@ def restore_method(
         raise BadInput(f"A later robowb stored the method of {run}. Upgrade robowb to load it.")
     cls: Any
     attributes: dict[str, Any]
+    objects: dict[str, Any] = {}
     if live is not None:
         check_method(live)
-        classes = [f"{base.__module__}:{base.__qualname__}" for base in type(live).__mro__]
-        if entry["class"] and entry["class"] not in classes:
+        if entry["class"] and not isinstance(live, _shipped_class(run, entry["class"])):
             raise BadInput(
                 f"{shown(run)} is a run of {entry['name']}, and method is a {type(live).__name__}. "
                 "Leave method out. To take over the weights that fit, use init_from."
@@ -161,20 +105,16 @@ def restore_method(
         if not changes:
             return copy.copy(live)
         cls, config, attributes = type(live), live.config, {}
+        objects = {name: value for name, value, stored in other_objects(live) if stored}
     elif entry["class"]:
-        module, _, name = entry["class"].partition(":")
-        cls = _imported(module, name) if module.startswith("robowb.methods.") else None
-        if not (isinstance(cls, type) and issubclass(cls, Method)):
-            raise BadInput(
-                f"The manifest of {run} names {entry['class']}, which is no robowb method."
-            )
-        config, attributes = entry["config"], {}
+        cls, config, attributes = _shipped_class(run, entry["class"]), entry["config"], {}
     else:
         ask_to_run(run)
-        program = _run_program(run / "method")
+        program = run_program(run / "method", entry)
+        objects = program.get("OBJECTS", {})
         cls, config, attributes = program["METHOD"], program["CONFIG"], program["ATTRIBUTES"]
         # What a resumed run has changed since the source was written.
-        changes = {**entry.get("changed", {}), **changes}
+        changes = {**reveal(entry.get("changed", {})), **changes}
     check_names(changes, config, f"The method {entry['name']} has no field")
     kinds = declared_fields(cls) if isinstance(cls, type) else {}
     kinds = {name: Path for name, value in config.items() if isinstance(value, Path)} | kinds
@@ -185,4 +125,5 @@ def restore_method(
     for name, value in attributes.items():
         if name not in changes and getattr(unchanged, name, None) != value:
             setattr(method, name, value)
+    vars(method).update(objects)
     return method

@@ -6,17 +6,19 @@
 __all__ = ['train']
 
 # %% ../../nbs/engine/training.ipynb #de2fe90c
+import contextlib
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput, Stopped
 from ..base.extras import explain_missing_extras
-from ..base.files import plain
+from ..base.files import write_atomic
 from ..base.job import current_job, tell
 from ..base.processes import cores
 from ..base.progress import note, shown
+from ..base.secrets import conceal_log
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
 from ..base.values import several
@@ -40,7 +42,7 @@ from .transfer import describe_keys
 from ..runs.checkpoints import find_checkpoint, keep_newest, last_saved_step, pointed_at
 from ..runs.folder import RunFolder, record_end, write_status
 from ..runs.following import Watcher
-from ..runs.launches import changes_text
+from ..runs.launches import changes_text, describing_files
 from ..runs.lock import hold, stop_requested
 from ..runs.metrics import sort_lines
 from ..runs.placing import move_aside, stored_run
@@ -72,20 +74,27 @@ def _announce(run: RunFolder, plan: Plan) -> None:
         note(f"{taken} {describe_keys(keys)}".rstrip())
 
 
-def _is_done(plan: Plan, origin: Origin) -> bool:
-    """Whether the folder already holds this very result."""
-    if not plan.earlier or plan.changes:
-        return False
-    run, stored = RunFolder(plan.path), plan.earlier["method"]
-    same = all(stored[key] == plain(origin.entry[key]) for key in ("config", "digest"))
-    result = run.result
-    # A result stands without any checkpoint, which may have been deleted for their space.
-    return bool(
-        same
-        and result
-        and plan.start in (None, result["step"])
-        and run.status["steps"] == plan.options.steps
-    )
+@contextlib.contextmanager
+def _result_kept(plan: Plan) -> Iterator[None]:
+    """If a finished run is only evaluated again, and that fails, it stays as it was."""
+    path = plan.path
+    result = RunFolder(path).result if plan.earlier else None
+    again = result and result["step"] == plan.start == plan.options.steps
+    files = [*describing_files(path), path / "status.json"] if again else []
+    before = {file: file.read_bytes() for file in files if file.is_file()}
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(OSError):
+            for file in describing_files(path) if before else ():
+                if file not in before and file.is_file():
+                    file.unlink()
+            for file, content in before.items():
+                write_atomic(file, content)
+        raise
+    finally:
+        for log in path.glob("logs/*.log"):
+            conceal_log(log)
 
 
 def _show_finished(plan: Plan) -> None:
@@ -143,15 +152,21 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
                 f"Another process has just trained {shown(path)}. Run this again to go on from "
                 "there."
             )
-        try:
-            write_status(path, "running", plan.start or 0, options.steps, phase="starting")
-            rewind(path, plan.start)
-            write_manifest(plan, origin, call)
-            tell("run", path=path)
-            _announce(RunFolder(path), plan)
-            _run_loop(task, plan, origin, parcel, stop, watch)
-        except BaseException as error:
-            fail(task, error)
+        with _result_kept(plan):
+            try:
+                write_status(path, "running", plan.start or 0, options.steps, phase="starting")
+                rewind(path, plan.start)
+                write_manifest(plan, origin, call)
+                tell("run", path=path)
+                _announce(RunFolder(path), plan)
+                _run_loop(task, plan, origin, parcel, stop, watch)
+            except BaseException as error:
+                fail(task, error)
+    if not plan.earlier and (failure := plan.inputs["probe"].get("failure")):
+        note(
+            f"The loss could not be taken on a fixed batch on the CPU: {failure.rstrip('.')}. So a "
+            "later change is noticed only in this run's code, data, files and variables."
+        )
 
 
 def train(origin: Origin, call: Call, watch: Watcher) -> Path:
@@ -162,7 +177,7 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
         try:
             with stop.interruptible():
                 plan = make_plan(origin, call.options, call.resumed)
-                if plan.options.detach and not _is_done(plan, origin):
+                if plan.options.detach and not plan.is_done:
                     if not goes_on(plan):
                         start_detached(train, plan, origin, call)
                     return plan.path
@@ -170,7 +185,7 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
             raise Stopped(
                 f"Stopped before any training ({reason}). Run the same cell or command again."
             ) from None
-        if _is_done(plan, origin):
+        if plan.is_done:
             _show_finished(plan)
             return plan.path
         _launch(plan, origin, call, stop, watch)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.files import absolute, digest
+from ..base.observing import note_opened
 from ..base.progress import note, shown
 from ..data.digests import content_digest
 from ..data.normalizer import Normalizer
@@ -28,7 +29,7 @@ from ..runs.folder import RunFolder
 # %% ../../nbs/engine/transfer.ipynb #4cf66005
 def find_weights(given: str) -> tuple[Path, str]:
     """The checkpoint or file that `init_from` names, and a digest of its weights."""
-    path = absolute(given)
+    note_opened(path := absolute(given))
     if path.name == "model.safetensors" and (path.parent / "checksums.json").exists():
         path = path.parent
     if path.is_file():

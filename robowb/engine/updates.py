@@ -19,12 +19,12 @@ from .terms import Scores, Tally
 # %% ../../nbs/engine/updates.ipynb #e176d66a
 @dataclass(eq=False)
 class Update(Mapping[str, float]):
-    """As a mapping, it is `step.values`: the batch's means, `grad_norm` and `lr`."""
+    """As a mapping, it is `step.values`: the batch's means, `grad_norm` and the rates."""
 
     step: Step
     scores: Scores
     norm: Tensor
-    lr: float
+    rates: Mapping[str, float]
     stop: str | None
 
     @functools.cached_property
@@ -34,7 +34,7 @@ class Update(Mapping[str, float]):
 
     @functools.cached_property
     def _values(self) -> dict[str, float]:
-        return {**self.tally.means(), "grad_norm": self.norm.item(), "lr": self.lr}
+        return {**self.tally.means(), "grad_norm": self.norm.item(), **self.rates}
 
     @property
     def is_finite(self) -> bool:

@@ -161,21 +161,21 @@ class Rollouts:
                 "A paired test needs the same episodes, and these have the same seeds but other "
                 "tasks. Make both environments with the same options."
             )
-        found, mine, their_options = (
-            _paired(self._of(policy), theirs),
-            self._rows[0]["options"],
-            theirs[0]["options"],
-        )
-        if unlike := [
-            key
-            for key in sorted({*mine, *their_options} - {"cameras", "size"})
-            if mine.get(key) != their_options.get(key)
-        ]:
+        found = _paired(self._of(policy), theirs)
+        if unlike := self._unlike(other):
             note(
                 f"Warning: the environments differ in {', '.join(unlike)}, so this compares more "
                 "than the policies."
             )
         return found
+
+    def _conditions(self) -> dict[str, Any]:
+        """The environment's options that can change an episode's outcome."""
+        return {k: v for k, v in self._rows[0]["options"].items() if k not in ("cameras", "size")}
+
+    def _unlike(self, other: "Rollouts") -> list[str]:
+        mine, theirs = self._conditions(), other._conditions()
+        return [key for key in sorted({*mine, *theirs}) if mine.get(key) != theirs.get(key)]
 
     def _line(self, policy: str) -> dict[str, Any]:
         rows = self._by_policy[policy]

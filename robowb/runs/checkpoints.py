@@ -21,7 +21,7 @@ from ..base.progress import note, shown
 from .best import best_records
 
 # %% ../../nbs/runs/checkpoints.ipynb #dd70122c
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 FROZEN_FILE = "frozen.safetensors"  # in the run's folder
 FROZEN = f"../../{FROZEN_FILE}"  # from a checkpoint's folder
 
@@ -154,7 +154,7 @@ def step_number(run: Path, step: int | str | None) -> int | None:
     """The number of a step that may have been typed, or named "best"."""
     if step is None:
         return None
-    if step == "best":
+    if str(step).lower() == "best":
         return _best_step(run, saved_steps(run))
     try:
         return int(str(step))

@@ -18,12 +18,13 @@ from ..base.disk import full_disk
 from ..base.errors import BadInput, check_names, suggestion
 from ..base.files import Damaged, absolute, read_json, to_json, write_json
 from ..base.progress import shown
+from ..base.secrets import conceal
 from ..base.settings import settings
 from ..base.values import convert
 from .checkpoints import last_saved_step, saved_steps
 from .lock import is_held
 from .metrics import KINDS, read_rows
-from .sweeps import SWEEP_FILE, read_sweep
+from .sweeps import SWEEP_FILE, latest_version, read_sweep
 from .tickets import TICKET
 
 # %% ../../nbs/runs/folder.ipynb #ffac9ec8
@@ -62,6 +63,7 @@ def _runs_under(folder: Path, depth: int = 4, planned: bool = False) -> list[Pat
 def write_status(path: Path, state: str, step: int, steps: int, **more: Any) -> None:
     """Replace a run's `status.json`."""
     status = {"state": state, "step": step, "steps": steps, "reason": None, **more}
+    status["reason"] = conceal(status["reason"])
     status["timestamp"] = round(time.time(), 3)
     try:
         # Training does not wait for the disk here. After a power cut, it has failed in any case.
@@ -174,7 +176,7 @@ def places_to_report(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
     found: list[Path] = []
     for given in paths or [settings().runs_dir]:
         if sweep := read_sweep(path := locate(given)):
-            found += [path / name for name in sweep["current"]]
+            found += [latest_version(path / name) for name in sweep["current"]]
         else:
             found += [
                 run for run in find_places([given]) if run == path or REPLACED not in run.name

@@ -6,8 +6,11 @@
 __all__ = ['git_state', 'save_diff', 'versions', 'hardware']
 
 # %% ../../nbs/runs/provenance.ipynb #2a79828d
+import functools
 import importlib.metadata
+import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +19,7 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import write_atomic
 from ..base.processes import cores
+from ..base.secrets import conceal_bytes, is_secret_file
 
 # %% ../../nbs/runs/provenance.ipynb #54cd717f
 def _git_bytes(*arguments: str) -> bytes | None:
@@ -49,6 +53,20 @@ def git_state(require_clean: bool = False) -> dict[str, Any]:
     return {"commit": commit, "dirty": bool(changes) if commit else None}
 
 
+def _without_secrets(diff: bytes) -> bytes:
+    """A file of secrets is left out whole, so that the rest still applies."""
+    notes, kept = [], []
+    for part in re.split(rb"(?m)^(?=diff --git )", diff)[1:]:
+        name = os.fsdecode(
+            part.partition(b"\n")[0].rpartition(b" ")[2].strip(b'"').removeprefix(b"b/")
+        )
+        if is_secret_file(name):
+            notes.append(os.fsencode(f"The changes to {name} are left out: it holds secrets.\n"))
+        else:
+            kept.append(conceal_bytes(part, unquoted=not name.endswith((".py", ".ipynb"))))
+    return b"".join([*notes, *kept])
+
+
 def save_diff(run: Path) -> str | None:
     """Keep the uncommitted changes with a run, for `git apply`. Returns the file's name."""
     plainly = ["--no-color", "--no-ext-diff", "--no-textconv", "--no-relative"]
@@ -58,19 +76,44 @@ def save_diff(run: Path) -> str | None:
         )
     ):
         return None
-    earlier = list(run.glob("git*.diff"))
+    diff, earlier = _without_secrets(diff), list(run.glob("git*.diff"))
     same = [file for file in earlier if file.read_bytes() == diff]
     file = same[0] if same else run / (f"git-{len(earlier) + 1}.diff" if earlier else "git.diff")
     write_atomic(file, diff)
     return file.name
 
 
+@functools.cache
+def _providers() -> dict[str, list[importlib.metadata.Distribution]]:
+    """As `packages_distributions`, which takes a second longer than a launch can spare."""
+    found: dict[str, list[importlib.metadata.Distribution]] = {}
+    for package in importlib.metadata.distributions():
+        listed = package.read_text("top_level.txt") or package.read_text("RECORD") or ""
+        # An editable install lists only its .pth file and its own folder, NAME-VERSION.dist-info.
+        for module in set(re.findall(r"(?m)^\w+", listed)):
+            found.setdefault(module, []).append(package)
+    return found
+
+
+@functools.cache
+def _versions_of(module: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for package in _providers().get(module, ()):
+        fields = dict(
+            re.findall(r"(?m)^(Name|Version): (\S+)", (package.read_text("METADATA") or "")[:2000])[
+                ::-1
+            ]
+        )
+        found |= {fields["Name"].lower(): fields["Version"]} if len(fields) == 2 else {}
+    return found
+
+
 def versions() -> dict[str, str]:
-    """The versions of Python, of robowb and of the numerical libraries that are loaded."""
-    loaded = ["numpy", "torch", "gymnasium", "minigrid", "lerobot", "transformers"]
-    names = ["robowb", *(name for name in loaded if name in sys.modules)]
-    found = {name: importlib.metadata.version(name) for name in names}
-    return {"python": platform.python_version(), **found}
+    """The versions of Python, of robowb and of every installed library that has been imported."""
+    found = {"python": platform.python_version(), "robowb": importlib.metadata.version("robowb")}
+    for module in sorted({name.partition(".")[0] for name in list(sys.modules)}):
+        found = found | _versions_of(module) | found
+    return found
 
 
 def hardware() -> dict[str, Any]:

@@ -45,6 +45,8 @@ def _by_ticket(
         return {"state": ticket["state"], "reason": ticket["reason"]}
     if ticket["state"] != "failed" or own["timestamp"] > ticket["timestamp"]:
         return {}
+    if not ticket["reached"] and own["state"] == "finished":
+        return {"reason": f"a later job for this folder failed: {ticket['reason']}"}
     if not ticket["reached"]:
         return {"state": "failed", "reason": ticket["reason"]}
     return (

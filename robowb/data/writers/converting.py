@@ -17,7 +17,7 @@ from ...base.errors import BadInput, check_names
 from ...base.files import absolute, check_writable, sync
 from ...base.locks import locked
 from ...base.progress import note, shown
-from ...base.values import at_least, convert, some
+from ...base.values import as_spelt, at_least, convert, some
 from ..episodes import Episodes
 from ..pictures import read_size
 from ..readers.reader import close_handles
@@ -42,7 +42,11 @@ def check_format(to: str, codec: str | None, formats: Collection[str] = CODECS) 
     """A format among `formats` by its usual name, and its codec."""
     to = str(to).lower().replace("_", "-")
     check_names([to := _OTHER_NAMES.get(to, to)], formats, "There is no format")
-    check_names([codec := codec or CODECS[to][0]], CODECS[to], f"{to} has no codec")
+    check_names(
+        [codec := as_spelt(str(codec or CODECS[to][0]), CODECS[to])],
+        CODECS[to],
+        f"{to} has no codec",
+    )
     return to, codec
 
 
