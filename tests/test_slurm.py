@@ -6,7 +6,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from commands import ROBOWB, call, ends, started, step_of, wait_until, weights_of, write_notebook
+from commands import (
+    ROBOWB,
+    call,
+    ends,
+    files_of,
+    started,
+    step_of,
+    wait_until,
+    weights_of,
+    write_notebook,
+)
 from toys import Everything
 
 import robowb
@@ -131,3 +141,16 @@ def test_a_job_that_never_gets_to_save_is_not_requeued_for_ever():
             wait_until(Path(f"try {attempt}").exists)
             call("scancel", "--signal=USR1", status("run")["slurm_job"])
         assert "time limit 3 times without saving" in ends(command, 1)
+
+
+def test_an_edited_sweep_moves_on_within_its_job_and_its_secret_is_in_no_file():
+    token, cell = "MadeUp0" * 4, "import robowb, toys\nassert hf_token.startswith('MadeUp')\n"
+    for slope in (2, 3):
+        fit = f"robowb.fit(toys.Line(slope={slope}), out=out, seed=seed, **toys.SHORT)"
+        write_notebook("mine.ipynb", "out = ''\nseed = 0\nhf_token = ''", cell + fit)
+        Path("study.yaml").write_text("notebook: mine\ngrid: {seed: [0]}")
+        call(ROBOWB, "sweep", "study.yaml", "--slurm", "--out", "study", "-p", "hf_token", token)
+    runs = [robowb.Run(f"study/{name}") for name in ("seed=0", "seed=0@2")]
+    assert [run.manifest["contract"]["method.slope"] for run in runs] == [2, 3]
+    assert [status(run.path)["state"] for run in runs] == ["finished"] * 2
+    assert not any(token.encode() in content for content in files_of("study").values())

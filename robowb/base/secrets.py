@@ -43,6 +43,12 @@ def _words(name: str) -> str:
     return re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
 
 
+def _looks_random(text: str, length: int) -> bool:
+    """Whether it has so many letters and digits in a row, which are no plain word."""
+    runs = re.findall(rf"[A-Za-z0-9]{{{length},}}", text)
+    return any(not (run.isalpha() and (run.islower() or run.isupper())) for run in runs)
+
+
 def is_secret(name: str, value: Any) -> bool:
     """Whether a variable, field or key with this name and this value is a secret."""
     if not isinstance(value, str) or not value or value[0] in "<{[$/~":
@@ -52,12 +58,10 @@ def is_secret(name: str, value: Any) -> bool:
         return value.lower() not in ("none", "null", "true", "false")
     if _SURELY.search(name):
         return len(value) >= 8 and not os.path.exists(value)
-    mixed = value not in (value.lower(), value.upper()) or any(map(str.isdigit, value))
     if _PERHAPS.search(name) and not _OF_A_TOKENIZER.search(name):
-        return mixed and bool(re.fullmatch(r"((Bearer|Basic) )?\S{12,}", value))
+        return _looks_random(value, 12) and " " not in re.sub(r"^(Bearer|Basic) ", "", value)
     is_digest = name != "key" and re.fullmatch(r"[0-9a-f]+", value)
-    long = len(value) >= 32 and value.isalnum()
-    return name.rpartition("_")[2] == "key" and mixed and long and not is_digest
+    return name.rpartition("_")[2] == "key" and _looks_random(value, 32) and not is_digest
 
 
 def is_secret_file(path: str) -> bool:
@@ -101,7 +105,9 @@ def _replaced(match: re.Match[str], group: str, name: str) -> str:
 def _assigned(match: re.Match[str]) -> str:
     end = match.start("sign")
     name = re.split(r"\W", match.string[max(0, end - 80) : end])[-1]
-    return _replaced(match, "value", name) if is_secret(name, match["value"]) else match[0]
+    # In `ask("password: ") + "!"`, what stands between the quotes is code.
+    found = match["value"][0] not in ") ,.+%" and is_secret(name, match["value"])
+    return _replaced(match, "value", name) if found else match[0]
 
 
 def conceal_text(text: str, unquoted: bool = False) -> str:

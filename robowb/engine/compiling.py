@@ -12,8 +12,13 @@ from typing import Any
 import torch
 
 from ..base.errors import BadInput
+from ..base.observing import TRACERS
 
 # %% ../../nbs/engine/compiling.ipynb #17047068
+# To look at who reads the environment would break a compiled graph.
+TRACERS.append(torch.compiler.is_dynamo_compiling)
+
+
 def compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     """A faster hook, which draws the same random numbers. It is compiled at its first call."""
     from torch._dynamo.exc import TorchDynamoException

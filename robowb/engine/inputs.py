@@ -124,11 +124,12 @@ def folder_signature(path: str, deep: bool, began: float = math.inf) -> str:
 def folder_signatures(seen: Seen, run: Path, began: float = math.inf) -> dict[str, str]:
     """Those of the folders that were listed, and under `PATH/`, of those that were opened whole."""
     outputs = under({os.path.dirname(path) for path in seen.written} | {run})
+    around = (*outputs, *under(["."]))
     whole = seen.opened | {path for path in seen.given if os.path.isdir(path)}
     whole = {
         path
         for path in of_the_user(whole, [run])
-        if not any(o.startswith(f"{path}/") for o in outputs)
+        if not any(o.startswith(f"{path}/") for o in around)
     }
     listed = {path for path in of_the_user(seen.listed, [run, *whole]) if f"{path}/" not in outputs}
     names = [*map(Contents().name, listed), *(f"{Contents().name(path)}/" for path in whole)]

@@ -137,7 +137,9 @@ def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = N
     } | fields
     contract |= {"revision": method.revision} if "revision" in manifest["contract"] else {}
     entry["config"] = entry["config"] | config
-    remake = functools.partial(_stored, entry, secret_values([entry, files]))
+    remake = functools.partial(
+        _stored, entry, secret_values([entry, [v for k, v in files.items() if k.endswith(".py")]])
+    )
     return Origin(method, contract, entry, files, remake)
 
 # %% ../../nbs/engine/origins.ipynb #46a37f29

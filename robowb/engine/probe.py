@@ -78,6 +78,8 @@ def _machine() -> dict[str, str]:
         nn.functional.dropout(torch.ones(20)),
     ]
     processor = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        processor.append(next((line for line in lines if line.startswith("model name")), ""))
     return {
         "machine": digest(torch.__version__, np.__version__, processor),
         "draws": digest([f"{draw.cumsum(0).sum():.2f}" for draw in draws]),
@@ -97,14 +99,19 @@ class Probe:
     ) -> None:
         self._method, self._model, self._data, self._options = method, model, data, options
         self._contract, self._known = contract, dict[str, dict[str, Any]]()
-        self._large = sum(parameter.numel() for parameter in model.parameters()) > LARGE_MODEL
+        size = sum(parameter.numel() for parameter in model.parameters())
+        self._large, self._threads = (
+            size > LARGE_MODEL,
+            (options.threads or 1) if size > 10**6 else 1,
+        )
         self._half = any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
 
     def _usual_recipe(self) -> dict[str, int]:
         seed_all("probe")
         leaves = pytree.tree_leaves(self._data.take(np.zeros(1, np.int64)))
         size = max(1, sum(getattr(leaf, "nbytes", 0) for leaf in leaves))
-        count = 2 if self._large else min(_MOST_SAMPLES, max(2, _MOST_BYTES // size))
+        # Batch norm over two samples magnifies rounding.
+        count = 2 if self._large else min(_MOST_SAMPLES, max(4, _MOST_BYTES // size))
         return {"samples": min(count, self._options.batch_size), "steps": self._options.steps}
 
     def _pass(self, batch: Any, step: Step) -> dict[str, float]:
@@ -179,7 +186,7 @@ class Probe:
         is_compiled = "torch._dynamo" in sys.modules
         try:
             with (
-                threads(torch.get_num_threads() if self._large else 1),
+                threads(self._threads),
                 torch.compiler.set_stance("force_eager")
                 if is_compiled
                 else contextlib.nullcontext(),

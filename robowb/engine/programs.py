@@ -103,12 +103,10 @@ def _are_imported(folder: Path, entry: Mapping[str, Any]) -> bool:
     for stored, name in (names := module_names(entry["sha256"])).items():
         file = getattr(sys.modules.get(name), "__file__", None)
         try:
-            texts = {
-                normal_value("code.", Path(f).read_bytes()) for f in (file or "", folder / stored)
-            }
+            texts = {Path(own).read_bytes() for own in (file or "", folder / stored)}
+            if len(texts) > 1 and len({normal_value("code.", text) for text in texts}) > 1:
+                return False
         except (OSError, SyntaxError):
-            return False
-        if len(texts) > 1:
             return False
     return bool(entry.get("modules") in (None, modules_digest(names.values())))
 
