@@ -122,6 +122,52 @@ def a_default_that_was_bound_before_its_variable_changed(n):
     return idea("decay()", before=f"D = {n}\ndef decay(d=D):\n    return d\nD = 0")
 
 
+SHRINK = "def after_step(self, model, step):\n    model.weight /= {}\n"
+OPTIMIZER = (
+    "def build_optimizer(self, model, lr):\n    return torch.optim.SGD(model.parameters(), lr, {})"
+)
+
+
+def a_file_that_build_optimizer_reads(n):
+    write("momentum.txt", str(n / 10))
+    return idea(body=OPTIMIZER.format("float(open('momentum.txt').read())"))
+
+
+def an_optimizers_setting_that_nobody_sees(n):
+    write("momentum.txt", str(n / 10))
+    return idea(body=OPTIMIZER.format("float(os.popen('cat momentum.txt').read())"))
+
+
+def a_librarys_settings(n):
+    parser = f"import configparser\nINI = configparser.ConfigParser()\nINI['a'] = {{'n': '{n}'}}"
+    return idea(before=parser, body=SHRINK.format("int(INI['a']['n'])"))
+
+
+def a_new_file_in_a_folder_that_is_searched(n):
+    shutil.rmtree("parts", ignore_errors=True)
+    Path("parts").mkdir()
+    for index in range(n):
+        write(f"parts/{index}.txt", "1")
+    read = "sum(int(file.read_text()) for file in Path('parts').glob('*'))"
+    return idea(body=SHRINK.format("self.n") + f"def prepare(self):\n    self.n = {read}")
+
+
+def an_optional_file_that_appears(n):
+    Path("local.txt").unlink(missing_ok=True)
+    if n == 2:
+        write("local.txt", "2")
+    read = "int(open('local.txt').read()) if os.path.exists('local.txt') else 1"
+    return idea(body=SHRINK.format("self.n") + f"def prepare(self):\n    self.n = {read}")
+
+
+def a_variable_that_leads_to_another_folder(n):
+    Path(f"v{n}").mkdir(exist_ok=True)
+    write(f"v{n}/n.txt", str(n))
+    os.environ["DECAY"] = os.path.abspath(f"v{n}")
+    read = "int(Path(os.environ['DECAY'], 'n.txt').read_text())"
+    return idea(body=SHRINK.format("self.n") + f"def prepare(self):\n    self.n = {read}")
+
+
 @pytest.mark.parametrize(
     "edited, words",
     [
@@ -141,6 +187,12 @@ def a_default_that_was_bound_before_its_variable_changed(n):
         (a_private_attribute_of_an_object, "Schedule(_peak=2)"),
         (a_generators_seed, "constant.NOISE was"),
         (a_data_frame, "constant.TABLE was"),
+        (a_file_that_build_optimizer_reads, "have changed: momentum.txt"),
+        (an_optimizers_setting_that_nobody_sees, "momentum of group 0 in the optimiser was 0.1"),
+        (an_optional_file_that_appears, "have changed: local.txt"),
+        (a_librarys_settings, "constant.INI was"),
+        (a_new_file_in_a_folder_that_is_searched, "have changed: parts"),
+        (a_variable_that_leads_to_another_folder, "DECAY leads to other files"),
         (a_default_that_was_bound_before_its_variable_changed, "on a fixed batch"),
     ],
 )
@@ -153,6 +205,8 @@ def test_an_edit_gives_a_new_run_and_undoing_it_finds_the_old(edited, words):
         fit(edited(2), out=first.path, steps=8)
     assert words in str(refusal.value)
     assert fit(edited(1)).path == first.path and files_of(first.path) == before
+    with pytest.raises(robowb.BadInput, match="holds a different experiment"):
+        fit(edited(1), out=second.path)
     assert len(robowb.compare([first, second]).summary()) == 2
 
 
@@ -222,6 +276,12 @@ def test_one_file_among_a_datasets_many_counts_wherever_they_lie():
         assert fit(from_files(root), steps=1).path != run.path
 
 
+def test_data_may_move_with_the_variable_that_leads_to_it():
+    run = fit(method := a_variable_that_leads_to_another_folder(1))
+    os.environ["DECAY"] = str(Path("v1").rename("moved"))
+    assert fit(method).path == run.path
+
+
 def test_an_edit_of_a_shipped_loss_is_a_new_run_and_a_refactoring_is_not(monkeypatch):
     def train():
         small = {"episodes": 8, "eval_episodes": 1, "width": 2, "hidden_layers": 1}
@@ -238,6 +298,8 @@ def test_an_edit_of_a_shipped_loss_is_a_new_run_and_a_refactoring_is_not(monkeyp
 
 LOGGED = {
     "before": """HISTORY, DEVICE, NOTES = [], 'cpu', os.path.abspath('notes.txt')
+import time, tqdm
+BEGAN, BAR = time.time(), tqdm.tqdm(disable=None)
 class CFG:
     decay = 0.5""",
     "body": """settings: str = 'config/decay.json'
@@ -251,7 +313,8 @@ def after_step(self, model, step):
     HISTORY.append(step.values['loss'])
     for path in (self.log, NOTES):
         job = os.environ.get('SLURM_JOB_ID'), os.getenv('HOSTNAME')
-        print(job, DEVICE, file=open(path, 'a'))""",
+        print(job, time.time() - BEGAN, file=open(path, 'a'))
+    BAR.update(len(DEVICE))""",
     "decay": "CFG.decay * self.read['decay'] + self.table.sum() * bool(os.environ['HF_TOKEN'])",
 }
 

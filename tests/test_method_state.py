@@ -13,6 +13,13 @@ class Meter:
     def add(self, value):
         self.mean = 0.9 * self.mean + 0.1 * value
 """
+COUNTER = """
+def counter(calls=0):
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+    return count
+"""
 VALIDATED = "def validation_data(self):\n    return self.train_data()\n"
 
 
@@ -44,6 +51,17 @@ STATES = {
         "pass", "model.seen = getattr(model, 'seen', 0) + 1", "getattr(model, 'seen', 0) / 10"
     ),
     "a global": kept("pass", "SEEN['steps'] += 1", "SEEN['steps'] / 10", "SEEN = {'steps': 0}"),
+    "a large buffer": kept(
+        "self.rows = np.zeros((10**6, 10), 'f')",
+        "self.rows[step.number + 1, 1] = 0.1",
+        "self.rows[:20].sum()",
+    ),
+    "a frozen parameter": kept(
+        "pass", "step.number == 2 and model.weight.requires_grad_(False)", "0"
+    ),
+    "a module in eval mode": kept(
+        "pass", "step.number == 2 and model.eval()", "float(model.training)"
+    ),
     "a counter that validation also moves": {
         "body": f"{VALIDATED}def prepare(self):\n    self.calls = 0",
         "loss": "self.calls += 1",
@@ -88,6 +106,7 @@ def test_a_checkpoint_is_evaluated_with_its_state():
             ),
             "self.m changes during training, and robowb cannot save this Meter",
         ),
+        (kept("self.count = counter()", "pass", "self.count()", COUNTER), "self.count changes"),
     ],
 )
 def test_state_that_cannot_be_saved_is_refused_by_name_at_once(parts, words):

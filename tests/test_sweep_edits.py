@@ -31,7 +31,7 @@ class Idea(robowb.Method):
     def evaluate(self, model, evaluation):
         return {"target": TARGET, "steps_done": evaluation.step}
 
-print(hf_token)
+print(hf_token, my_token := hf_token[3:-1].swapcase())
 robowb.fit(Idea(hf_token=hf_token), out=out, seed=seed, steps=steps, device="cpu", eval_every=0)
 """
 ITS_OWN_SWEEP = "study = robowb.sweep('study.yaml')\nprint(study.summary()['mean'])"
@@ -69,7 +69,8 @@ def test_changed_data_gives_new_runs_and_the_old_ones_stay(capsys, without_repor
     assert files_of(FOLDER / "seed=0") == old
     every = robowb.compare(sorted(FOLDER.glob("seed=*")), metric="target").summary()
     assert every[["seeds", "mean"]].values.tolist() == [[1, 1], [2, 2]]
-    assert not any(TOKEN.encode() in content for content in files_of(FOLDER).values())
+    for secret in (TOKEN, TOKEN[3:-1].swapcase()):
+        assert not any(secret.encode() in content for content in files_of(FOLDER).values())
 
 
 def test_an_edit_never_fails_a_finished_run_and_a_look_leaves_the_study_alone(without_reports):

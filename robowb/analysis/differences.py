@@ -76,12 +76,27 @@ def _settings(contract: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[
     return found | {name: digest(parts)[:6] for name, parts in folded.items()}
 
 
-def _disputed(records: Sequence[_Record], kind: str, key: str) -> list[dict[str, Any]]:
+def _inputs(records: Sequence[_Record], kind: str) -> list[list[dict[str, Any]]]:
+    """The runs' disputed files, and their disputed variables."""
+    parts: list[Any] = [record[kind] if record else {} for record in records]
+    files = [own.get("searched", {}) | own.get("files", {}) for own in parts]
+    variables, alike = [dict(own.get("environment", {})) for own in parts], dict[str, str]()
+    for own, record in zip(variables, records, strict=True):
+        for name in own:
+            # A variable that leads to inputs counts by those, wherever they lie.
+            if record and (there := record["places"].get(f"${name}")):
+                own[name] = next(
+                    (alike[text] for text in there if text in alike), digest(there)[:6]
+                )
+                alike |= dict.fromkeys(there, own[name])
+    return [_disputed(files), _disputed(variables)]
+
+
+def _disputed(seen: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Of each run's files or variables, those that another run has seen with another value.
 
     A run that has not seen one is taken to agree with the first run that it can.
     """
-    seen: list[dict[str, Any]] = [record[kind][key] if record else {} for record in records]
     first, names = dict[str, Any](), set[str]()
     for own in seen:
         names |= {name for name, value in own.items() if first.setdefault(name, value) != value}
@@ -101,7 +116,7 @@ def training_settings(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     manifests, records = [run.manifest for run in runs], [read_inputs(run.path) for run in runs]
     contracts = _contracts(manifests, records)
     found = [_settings(*pair) for pair in zip(contracts, manifests, strict=True)]
-    disputed = (_disputed(records, "training", key) for key in ("files", "environment"))
+    disputed = _inputs(records, "training")
     alike = collections.defaultdict[str, list[int]](list)
     for index, (own, files, variables) in enumerate(zip(found, *disputed, strict=True)):
         own |= {f"${name}": value for name, value in variables.items()}
@@ -119,7 +134,7 @@ def training_settings(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
 def evaluation_settings(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """For each run, what it has on record that decides its result, beside its weights."""
     records, found = [read_inputs(run.path) for run in runs], []
-    disputed = (_disputed(records, "evaluation", key) for key in ("files", "environment"))
+    disputed = _inputs(records, "evaluation")
     for run, files, variables in zip(runs, *disputed, strict=True):
         entry, contract = (run.manifest[key] for key in ("method", "contract"))
         own = {

@@ -6,6 +6,7 @@
 __all__ = ['TRACERS', 'library_folders', 'package_folder', 'is_users_code', 'Seen', 'note_opened', 'set_aside', 'observing']
 
 # %% ../../nbs/base/observing.ipynb #2173ef5a
+import atexit
 import collections
 import contextlib
 import functools
@@ -104,8 +105,9 @@ def _is_for_the_user(frame: FrameType | None) -> bool:
     return frame is None or _owner(frame.f_code.co_filename) != "robowb"
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _BLOCKS:
+def _audit(event: str, arguments: tuple[Any, ...], blocks: list[Any] = _BLOCKS) -> None:
+    # An audit hook cannot be removed, and is still called when Python has emptied this module.
+    if not blocks or event not in _EVENTS:
         return
     path = arguments[event == "os.rename"]
     if isinstance(path, str | bytes | PurePath) and _is_for_the_user(sys._getframe().f_back):
@@ -181,6 +183,8 @@ def _watch_environment() -> None:
             copying[0] = asker(sys._getframe().f_back)
         return iterate(self)
 
+    atexit.register(setattr, kind, "__getitem__", get)
+    atexit.register(setattr, kind, "__iter__", iterate)
     kind.__getitem__, kind.__iter__ = get_observed, iterate_observed  # type: ignore[method-assign]
 
 
@@ -189,12 +193,15 @@ def _install() -> int | None:
     """Set up the instruments, and return our number in `sys.monitoring` if one is free."""
     package_folder(), library_folders()
     sys.addaudithook(_audit)
+    atexit.register(_BLOCKS.clear)
     _watch_environment()
     monitoring, events = sys.monitoring, sys.monitoring.events
     for tool in (tool for tool in (4, 3) if monitoring.get_tool(tool) is None):
         monitoring.use_tool_id(tool, "robowb")
         monitoring.register_callback(tool, events.PY_START, functools.partial(_on_start, tool))
         monitoring.register_callback(tool, events.CALL, _on_call)
+        for event in (events.PY_START, events.CALL):
+            atexit.register(monitoring.register_callback, tool, event, None)
         return tool
     return None
 

@@ -7,6 +7,7 @@ __all__ = ['Board']
 
 # %% ../../nbs/batch/board.ipynb #61b0fc6e
 import collections
+import re
 import shutil
 import sys
 import textwrap
@@ -45,7 +46,11 @@ class Board:
 
     def _row(self, name: str, doing: Mapping[str, str]) -> tuple[str, str, str, str]:
         own = self.states[name]
-        remark = own["reason"] or own.get("phase") or doing.get(name, "")
+        remark = (
+            own["reason"] or own.get("phase") or doing.get(name, "") * (own["state"] == "running")
+        )
+        # After an edit, a sweep's run has moved on to another version of its folder.
+        name += "".join(re.findall(r"@\d+$", self._places[name]().name.removeprefix(name)))
         if remark == "training" and own.get("loss") is not None:
             remark = f"loss {own['loss']:.4g}"
         remark = textwrap.shorten(remark, 100, placeholder=" ...")

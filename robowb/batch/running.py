@@ -15,7 +15,7 @@ from typing import Any
 from ..base.errors import BadInput, Explained, Stopped
 from ..base.files import plain, write_atomic
 from ..base.progress import Progress, note, shown
-from ..base.secrets import conceal_bytes
+from ..base.secrets import conceal_bytes, remember_secrets
 from ..base.settings import settings
 from ..base.stopping import StopRequest, stop_on_signals
 from .execution import Execution
@@ -122,6 +122,8 @@ class _Active:
                     label = self._prefix + bar["label"]
                     self._progress = self._progress or Progress(label, bar["total"], bar["unit"])
                     self._progress.update(done, detail)
+                case {"kind": "secrets", "known": known}:
+                    remember_secrets(known)
                 case {"kind": "seen" | "elsewhere"}:
                     self.job.told.append(message)
                 case {"kind": "progress_ended"}:

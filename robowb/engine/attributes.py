@@ -62,7 +62,7 @@ def class_attributes(cls: type, text: str) -> Iterator[tuple[str, Any, bool]]:
     """Each attribute that may not be what `text` says, and whether to store it beside that text."""
     body = _body(text)
     for name, value in [] if issubclass(cls, enum.Enum | tuple) else list(vars(cls).items()):
-        if name.startswith(("__", "_abc_")) or is_cache(name):
+        if name.startswith(("__", "_abc_")) or is_cache(name, value):
             continue
         if inspect.isfunction(function := getattr(value, "__func__", value)):
             is_new = name not in body and is_users_code(function.__code__)
@@ -125,5 +125,5 @@ def other_objects(method: Method) -> Iterator[tuple[str, Any, bool]]:
     known = {*method.config, *other_attributes(method), *left_by_hooks(method)}
     known |= {"_arguments", "_for_training", "facts", "run_seed"}
     for name, value in vars(method).items():
-        if name not in known and not is_cache(name):
+        if name not in known and not is_cache(name, value):
             yield name, value, name not in _set_by(method, constructors=True)

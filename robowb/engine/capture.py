@@ -204,14 +204,15 @@ class Capture:
                 self._note_module(value.__name__)
             elif name:
                 self._note_value(name, value, module)
+        for name, value in vars(thing).items() if inspect.isfunction(thing) else ():
+            if name[0] != "_" and is_storable(value) and thing.__name__ != "<lambda>":
+                self._note_attribute(thing, known_as, name, value, stored=True)
         if inspect.isclass(thing) and (whole := find_source(thing)):
             for name, value, stored in class_attributes(thing, whole.text):
                 self._note_attribute(thing, known_as, name, value, stored)
 
-    def _note_attribute(
-        self, cls: type, known_as: str, name: str, value: Any, stored: bool
-    ) -> None:
-        if isinstance(self._method, cls):
+    def _note_attribute(self, cls: Any, known_as: str, name: str, value: Any, stored: bool) -> None:
+        if cls in type(self._method).__mro__:
             # A field or a plain attribute of the method counts by the value that the method has.
             is_plain = name[0] != "_" and is_literal(value) and name not in dir(Method)
             if is_plain or name in (

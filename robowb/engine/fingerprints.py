@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STORED_PREFIX', 'MODULE_ATTRIBUTES', 'is_literal', 'is_users_class', 'describe', 'describe_code', 'is_cache',
-           'Fingerprints']
+           'is_output', 'Fingerprints']
 
 # %% ../../nbs/engine/fingerprints.ipynb #25dce835
 import collections
@@ -18,7 +18,7 @@ import math
 import os
 import random
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -81,14 +81,20 @@ def describe_code(code: types.CodeType) -> list[Any]:
     return [code.co_code.hex(), code.co_names, inner]
 
 # %% ../../nbs/engine/fingerprints.ipynb #70b942ae
-_LONGEST, _DEEPEST = 240, 12
+_LONGEST, _DEEPEST, _MOST_SETTINGS = 240, 12, 1000
 #: What every module has for torch's own use.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def is_cache(name: object) -> bool:
-    """Whether an attribute is named as a cache, whose content follows from other things."""
-    return "cache" in str(name).lower()
+def is_cache(name: object, value: Any) -> bool:
+    """Whether an attribute is named as a cache, and is no switch such as `use_cache`."""
+    return "cache" in str(name).lower() and not isinstance(value, int | float | str)
+
+
+def is_output(value: Any) -> bool:
+    """Whether an object is an open file, a logger or a progress bar."""
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, io.IOBase | logging.Logger) or package in ("tqdm", "rich", "wandb")
 
 
 class Fingerprints:
@@ -127,7 +133,7 @@ class Fingerprints:
             return describe(value)
         if isinstance(value, bytes | bytearray):
             return f"{kind} {digest(np.frombuffer(value, np.uint8))}"
-        if isinstance(value, enum.Enum | io.IOBase | logging.Logger | types.ModuleType):
+        if isinstance(value, enum.Enum | types.ModuleType | type(os.environ)) or is_output(value):
             return str(value) if isinstance(value, enum.Enum) else kind
         if inspect.ismethod(value):
             return f"{self(value.__self__, '', depth)}.{value.__name__}"
@@ -163,6 +169,13 @@ class Fingerprints:
         if type(value).__module__.startswith("h5py"):
             return [("", getattr(value.file, "filename", None)), ("", value.name)] if value else []
         is_own = is_users_class(type(value))
+        if not (is_own or isinstance(value, nn.Module | Dataset)):
+            # A library's settings, as configparser's and OmegaConf's, lie in private attributes.
+            with contextlib.suppress(Exception):
+                if hasattr(type(value), "items") and len(value) <= _MOST_SETTINGS:
+                    return list(value.items())
+                if isinstance(value, Sequence) and len(value) <= _MOST_SETTINGS:
+                    return [("", item) for item in value]
         found = {k: v for k, v in getattr(value, "__dict__", {}).items() if is_own or k[:1] != "_"}
         if isinstance(value, nn.Module):
             found = {k: v for k, v in found.items() if k not in MODULE_ATTRIBUTES - {"training"}}
@@ -174,5 +187,7 @@ class Fingerprints:
             # What has no attributes, such as a generator or a pattern, says how to copy it.
             with contextlib.suppress(Exception):
                 return [("", part) for part in value.__reduce_ex__(2)[1:3]]
-        kept = (k for k in sorted(found) if not (is_cache(k) or (is_own and self._is_log(k))))
+        kept = (
+            k for k in sorted(found) if not (is_cache(k, found[k]) or (is_own and self._is_log(k)))
+        )
         return [(name, found[name]) for name in kept if found[name] is not None]

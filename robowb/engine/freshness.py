@@ -86,5 +86,6 @@ def check_current(module_name: str, name: str, value: Any) -> None:
         raise BadInput(
             f"{name} in this process differs from {name} in {file}, so the run would train one "
             "and record the other. After editing the file, restart the kernel, or call "
-            f"importlib.reload({module_name}) and run your imports again."
+            f"importlib.reload({module_name}) and run your imports again. To change a value from "
+            "a cell, make it a field of the method."
         )

@@ -20,7 +20,14 @@ from ..base.files import digest, plain
 from ..base.observing import Seen
 from ..base.secrets import anonymous
 from ..base.values import some
-from .inputs import Contents, environment, input_files, is_current, other_variables
+from robowb.engine.inputs import (
+    Contents,
+    environment,
+    input_files,
+    is_current,
+    of_the_user,
+    other_variables,
+)
 from .options import OPTION_TYPES
 from .origins import Origin, with_files
 from .programs import module_names
@@ -107,6 +114,7 @@ class Evidence:
         )
         # A shipped method knows such files by the data that it reads from them.
         self._for_evaluation = {} if origin.entry["class"] else self.contents.of(looked_at)
+        self._searched = self._searches(without)
         self.places = self._places(list(datasets))
 
     def _places(self, datasets: list[str]) -> dict[str, list[str]]:
@@ -116,6 +124,10 @@ class Evidence:
             if name.startswith(_OF_THE_METHOD)
         ]
         found = {text: [*self._at(text, path, datasets)] for text, path in _paths(values).items()}
+        for name in environment(self.seen.variables):
+            for text, path in _paths([os.environ.get(name)]).items():
+                there = [*self._at(text, path, datasets)]
+                found[f"${name}"] = there and [*there, f"at {digest(text)}"]
         return {text: there for text, there in found.items() if there}
 
     def _at(self, text: str, path: str, datasets: list[str]) -> Iterator[str]:
@@ -132,6 +144,27 @@ class Evidence:
         if os.path.isabs(text) and inside != top:
             yield f"./{inside}"
 
+    def _searches(self, without: list[str]) -> dict[str, str]:
+        """Each path that was missing, and for each folder that was listed, what was read there."""
+        seen, name = self.seen, self.contents.name
+        outputs = seen.written | set(map(os.path.dirname, seen.written))
+        asked = of_the_user((seen.tested | seen.read) - outputs, without)
+        found = {name(path): "missing" for path in asked if not os.path.exists(path)}
+        listed = {path: list[str]() for path in of_the_user(seen.listed - outputs, without)}
+        for path in (path for path in seen.read if name(path) in self.files):
+            listed.get(os.path.dirname(path), []).append(os.path.basename(path))
+        return found | {name(path): digest("/".join(sorted(own))) for path, own in listed.items()}
+
+    def came_or_went(self, recorded: Mapping[str, Any]) -> list[str]:
+        """Where the hooks now find other files than they did for a run."""
+        before, searched = recorded["searched"], self._searched
+        found = {
+            name
+            for name, was in before.items()
+            if name in self.files or searched.get(name, was) != was
+        }
+        return sorted(found | (searched.keys() & recorded["files"].keys()))
+
     def record(self, earlier: Mapping[str, Any] | None) -> dict[str, Any]:
         """The `inputs.json` of a launch. `earlier` is that of a run that goes on unchanged."""
         files, variables, probe = self.files, environment(self.seen.variables), self.probe()
@@ -144,7 +177,11 @@ class Evidence:
             variables |= earlier["training"]["environment"]
             probe = earlier["probe"] if earlier["probe"].get("values") else probe
         return {
-            "training": {"files": files, "environment": variables},
+            "training": {
+                "files": files,
+                "environment": variables,
+                "searched": earlier["training"]["searched"] if earlier else self._searched,
+            },
             "evaluation": {"files": self._for_evaluation, "folders": {}, "environment": {}},
             "places": self.places,
             "probe": probe,
@@ -198,7 +235,9 @@ class ObservedExperiment(Experiment):
         wanted = self._wanted(contract, stored)
         if not (record := read_inputs(run.path)):
             return differences(stored, wanted)
-        edited = self._edited(record["training"]["files"])
+        edited = self._edited(record["training"]["files"]) + self.evidence.came_or_went(
+            record["training"]
+        )
         found = {}
         for name in (k for k in stored if k in wanted and k.startswith(_OF_THE_METHOD)):
             old, new = stored[name], wanted[name]
@@ -213,12 +252,24 @@ class ObservedExperiment(Experiment):
         found |= differences(stored, wanted)
         if edited:
             found["files"] = f"files that it reads have changed: {', '.join(some(edited, 3))}"
-        variables = other_variables(record["training"]["environment"])
-        found |= {f"environment.{name}": how for name, how in variables.items()}
+        found |= self._other_variables(record)
         # Any other change explains another loss.
         if found.keys() <= OPTION_TYPES.keys() and not not_allowed(found, self.allowed):
             found |= self._other_loss(record["probe"])
         return found
+
+    def _other_variables(self, record: Mapping[str, Any]) -> dict[str, str]:
+        """A variable that leads to inputs counts by those, so that they may move."""
+        found = other_variables(record["training"]["environment"])
+        for name in record["training"]["environment"]:
+            was, now = (
+                places.get(f"${name}") for places in (record["places"], self.evidence.places)
+            )
+            if was and now and set(was) & set(now):
+                found.pop(name, None)
+            elif was and now:
+                found[name] = f"the environment variable {name} leads to other files than it did"
+        return {f"environment.{name}": how for name, how in found.items()}
 
     def _edited(self, recorded: Mapping[str, str]) -> list[Any]:
         files = self.evidence.files

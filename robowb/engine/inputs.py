@@ -157,8 +157,8 @@ def environment(names: Iterable[str]) -> dict[str, str | None]:
         value = os.environ.get(name)
         if _CIRCUMSTANCES.fullmatch(name) or is_secret(name, value or "a1B2" * 8):
             continue
-        if value and os.sep in value and os.path.exists(os.path.expanduser(value)):
-            found[name] = "a path"
+        if value and value[0] in "/~" and not os.path.splitext(value)[1]:
+            found[name] = "a folder"
         else:
             value = value and anonymous(value)
             found[name] = value if len(value or "") <= 12 else f"digest {digest(value)[:8]}"

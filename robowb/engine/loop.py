@@ -41,7 +41,8 @@ class Loop:
         self.done = self._first = task.start or 0
         self._step_seconds, self._unread = 0.0, collections.deque[Update]()
         # The first optimiser imports much of torch. All ranks do that now, and not one by one.
-        optimizer = learner.optimizer
+        with observing() as seen:
+            optimizer = learner.optimizer
         self._state = MethodState(
             learner.method, learner.model, task.contract, [optimizer], learner.data.data()
         )
@@ -78,6 +79,8 @@ class Loop:
             if learner.ranks.rank == 0
             else None
         )
+        if self.recorder:
+            self.recorder.inputs.training.add(seen)
 
     def _due(self, interval: int | None) -> bool:
         return bool(interval and self.done % interval == 0)

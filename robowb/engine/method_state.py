@@ -8,7 +8,6 @@ __all__ = ['MethodState']
 # %% ../../nbs/engine/method_state.ipynb #85f3ac4c
 import contextlib
 import inspect
-import io
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,7 @@ from ..base.files import digest
 from ..base.observing import is_users_code
 from ..base.progress import note
 from .attributes import instructions
-from .fingerprints import MODULE_ATTRIBUTES, is_cache, is_users_class
+from .fingerprints import MODULE_ATTRIBUTES, is_cache, is_output, is_users_class
 from .method import Method
 from .ranks import Ranks
 from .sources import is_users_module, written_functions
@@ -38,6 +37,7 @@ from .uses import Uses
 
 # %% ../../nbs/engine/method_state.ipynb #79ba9d82
 _ABSENT = object()
+_AT_THE_START = ("__init__", "prepare", "train_data", "validation_data", "build_model")
 
 
 @dataclass
@@ -63,8 +63,12 @@ class _Slot:
             self.holder[self.key] = value
 
 
-def _outer_variables(classes: Iterable[type]) -> tuple[dict[str, _Slot], set[str]]:
-    """The variables outside `self` that these classes reach, and the attributes they name."""
+def _outer_variables(classes: Iterable[type]) -> tuple[dict[str, _Slot], set[str], set[str]]:
+    """The variables outside `self` that these classes reach, and the attributes they name.
+
+    Last come the names that they use after the start.
+    """
+    later = set[str]()
     slots, names, things = (
         dict[str, _Slot](),
         set[str](),
@@ -90,6 +94,8 @@ def _outer_variables(classes: Iterable[type]) -> tuple[dict[str, _Slot], set[str
                     own[step.argval] = _Slot(function.__globals__, step.argval)
                 elif step.opname in ("LOAD_ATTR", "STORE_ATTR"):
                     names.add(step.argval)
+                if isinstance(step.argval, str) and function.__name__ not in _AT_THE_START:
+                    later.add(step.argval)
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             own |= {name: _Slot(cell, "cell_contents") for name, cell in cells}
         for label, slot in own.items():
@@ -103,7 +109,26 @@ def _outer_variables(classes: Iterable[type]) -> tuple[dict[str, _Slot], set[str
                 things += [value] if is_own and not any(value is other for other in things) else []
             else:
                 slots.setdefault(label, slot)
-    return slots, names
+    return slots, names, later
+
+
+class _Flags:
+    """Which modules are in training mode, and which parameters are trained."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules, self._parameters = list(model.modules()), list(model.parameters())
+
+    @property
+    def flags(self) -> str:
+        flags = [own.training for own in self._modules] + [
+            own.requires_grad for own in self._parameters
+        ]
+        return "".join("01"[flag] for flag in flags)
+
+    @flags.setter
+    def flags(self, text: str) -> None:
+        for own, flag in zip([*self._modules, *self._parameters], text, strict=False):
+            setattr(own, "training" if isinstance(own, nn.Module) else "requires_grad", flag == "1")
 
 
 type Held = dict[str, tuple[Any, Tree, Tree | None]]
@@ -123,7 +148,7 @@ class MethodState:
     ) -> None:
         self._uses = uses = Uses(contract)
         modules = dict(model.named_modules(prefix="model")) if model is not None else {}
-        outer, names = _outer_variables(
+        outer, names, self._later = _outer_variables(
             [*type(method).__mro__, *{type(m): None for m in modules.values()}]
         )
         self._names = (names | uses.mentioned) - MODULE_ATTRIBUTES - {"facts", "run_seed"}
@@ -132,13 +157,16 @@ class MethodState:
             for label, slot in outer.items()
             if self._is_read(label) or (with_logs and uses.only_writes(label.rpartition(".")[2]))
         }
+        if model is not None:
+            self._outer["the model's flags"] = _Slot(_Flags(model), "flags")
+        self._classes = type(method).__mro__
         self._holders = {name: vars(holder) for name, holder in {"self": method, **modules}.items()}
         tensors = [*model.parameters(), *model.buffers()] if model is not None else []
         self._kept = [method, *modules.values(), *tensors, *others]
         self._others, self._data = set(map(id, self._kept)), set(map(id, data))
         self._originals: list[Any] = []
         self._at_start = {
-            label: self._mark(slot, self._originals) for label, slot in self._slots().items()
+            label: self._mark(label, slot, self._originals) for label, slot in self._slots().items()
         }
         self._latest = dict(self._at_start)
         # What has changed at all, and what has changed in a training step.
@@ -156,11 +184,16 @@ class MethodState:
         return {
             k: v
             for k, v in found.items()
-            if not is_cache(k.rpartition(".")[2]) and v.get() is not _ABSENT
+            if not is_cache(k.rpartition(".")[2], v.get()) and v.get() is not _ABSENT
         }
 
-    def _mark(self, slot: _Slot, met: list[Any] | None = None) -> Tree:
-        tree = (walk := Walk(self._others, self._data, copies=False)).tree(slot.get())
+    def _walk(self, label: str) -> Walk:
+        walk = Walk(self._others, self._data, copies=False)
+        walk.thorough = label.rpartition(".")[2] in self._later
+        return walk
+
+    def _mark(self, label: str, slot: _Slot, met: list[Any] | None = None) -> Tree:
+        tree = (walk := self._walk(label)).tree(slot.get())
         if met is not None:
             met += walk.met
         return tree
@@ -176,7 +209,7 @@ class MethodState:
 
     def look(self) -> list[str]:
         """The variables that have changed since the last look."""
-        now = {label: self._mark(slot) for label, slot in self._slots().items()}
+        now = {label: self._mark(label, slot) for label, slot in self._slots().items()}
         moved = [label for label, mark in now.items() if mark != self._latest.get(label)]
         self._latest = now
         self._changed = (self._changed | set(moved)) & now.keys()
@@ -186,7 +219,7 @@ class MethodState:
         """After training steps: refuse state that training reads and that cannot be saved."""
         self._trained.update(moved := self.look())
         for label, slot in self._slots().items():
-            if not self._is_read(label) or isinstance(value := slot.get(), io.IOBase):
+            if not self._is_read(label) or is_output(value := slot.get()):
                 continue
             if isinstance(value, Iterator) and label.startswith("self."):
                 raise BadInput(
@@ -201,7 +234,8 @@ class MethodState:
             f"{label} changes during training, and robowb cannot save this "
             f"{type(value).__name__}, so a resumed run would lose it. Make it in prepare() or "
             "build_model(), and keep what changes in numbers, arrays or tensors, or behind "
-            "state_dict() and load_state_dict()."
+            "state_dict() and load_state_dict(). If the weights do not depend on it, put `cache` "
+            "into its name."
         )
         if label not in self._outer:
             raise BadInput(text)
@@ -258,7 +292,7 @@ class MethodState:
         held = {}
         for label, slot in self._slots().items():
             if labels is None or label in labels:
-                mark = (walk := Walk(self._others, self._data, copies=False)).tree(slot.get())
+                mark = (walk := self._walk(label)).tree(slot.get())
                 copy = self._copy(label, slot, keep_logs) if walk.whole else None
                 held[label] = (slot.get(), mark, copy)
         return held
@@ -270,7 +304,7 @@ class MethodState:
         for label, slot in self._slots().items():
             if (labels is None or label in labels) and (logs or self._is_read(label)):
                 value, mark, copy = held.get(label, (_ABSENT, None, None))
-                if self._mark(slot) != mark:
+                if self._mark(label, slot) != mark:
                     slot.set(restored(copy, value, torch.device("cpu")) if copy else value)
 
     @contextlib.contextmanager
@@ -282,7 +316,9 @@ class MethodState:
         own = [
             k
             for k, v in self._slots().items()
-            if k.startswith("self.") or isinstance(v.get(), GENERATORS)
+            if k.startswith("self.")
+            or isinstance(v.get(), GENERATORS)
+            or any(v.holder is cls for cls in self._classes)
         ]
         held = self.hold(own, keep_logs=True)
         try:

@@ -7,6 +7,7 @@ __all__ = ['LARGE_MODEL', 'fix_weights', 'Probe', 'failed_probe']
 
 # %% ../../nbs/engine/probe.ipynb #22119f98
 import contextlib
+import inspect
 import math
 import platform
 import sys
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ..base.files import digest
+from ..base.observing import is_users_code
 from ..base.secrets import conceal
 from ..data.generators import seed_all
 from ..data.threads import threads
@@ -169,6 +171,24 @@ class Probe:
             buffers.install(buffers.originals)
             state.put_back(held, logs=True)
 
+    def _optimizer(self) -> dict[str, dict[str, float]]:
+        """The numbers in an optimiser of the user's. To build one costs a launch a second."""
+        hook = inspect.unwrap(type(self._method).build_optimizer)
+        if not is_users_code(hook.__code__):
+            return {}
+        found: dict[str, float] = {}
+        for index, group in enumerate(self._method.build_optimizer(self._model, 0.1).param_groups):
+            for name, value in group.items():
+                numbers = [
+                    n
+                    for n in (value if type(value) is tuple else [value])
+                    if type(n) in (int, float)
+                ]
+                found |= {
+                    f"{name}{f'[{i}]' * bool(i)} of group {index}": n for i, n in enumerate(numbers)
+                }
+        return {"the optimiser": {name: n for name, n in found.items() if math.isfinite(n)}}
+
     def _measure(self, recipe: Mapping[str, int]) -> dict[str, Any]:
         record: dict[str, Any] = {"recipe": dict(recipe), "half": self._half, **_machine()}
         found = {"training": self._at(recipe, training=True)}
@@ -177,6 +197,8 @@ class Probe:
             found["validation"] = self._at(recipe, training=False)
         record["random"] = [mode for mode, (_, drew) in found.items() if drew]
         record["values"] = {mode: values for mode, (values, _) in found.items()}
+        with contextlib.suppress(Exception):
+            record["values"] |= self._optimizer()
         if probe_difference(record, record | {"values": {"training": self._at(recipe, True)[0]}}):
             return {"unrepeatable": True, "failure": "it gave another loss each time"}
         return record

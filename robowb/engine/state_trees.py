@@ -10,7 +10,6 @@ import collections
 import copy
 import enum
 import inspect
-import io
 import random
 import types
 import zlib
@@ -25,7 +24,7 @@ from torch.utils.data import Dataset
 
 from ..base.files import plain
 from ..base.secrets import conceal, reveal
-from .fingerprints import is_cache, is_users_class
+from .fingerprints import is_cache, is_output, is_users_class
 
 # %% ../../nbs/engine/state_trees.ipynb #2068056b
 type Tree = list[Any]
@@ -82,7 +81,9 @@ class Walk:
         self._is_log = is_log
         self._others, self._data, self._copies = others, data, copies
         self._budget, self._above = _BYTES_READ, list[int]()
-        # Whether all was looked at, and the objects that were.
+        # Whether to look at all of what is large.
+        self.thorough = False
+        # Whether all was small, and the objects that were met.
         self.whole, self.met = True, list[Any]()
 
     def tree(self, value: Any, name: str = "") -> Tree:
@@ -128,13 +129,22 @@ class Walk:
             if isinstance(value, cls):
                 items = [self.tree(item) for item in self._some(value)]
                 return kind, [getattr(value, "maxlen", None), items]
+        if inspect.isfunction(value) and is_users_class(value) and not self._copies:
+            # A closure cannot be saved, but its variables can be seen to change.
+            return "opaque", [
+                value.__qualname__,
+                self.tree(inspect.getclosurevars(value).nonlocals),
+            ]
         if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
             return "opaque", getattr(value, "__qualname__", value.__name__)
         if isinstance(value, enum.Enum | PurePath | torch.dtype):
             return "opaque", str(value)
         if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-            return "state_dict", self.tree(dict(value.state_dict()))
-        attributes = {k: v for k, v in getattr(value, "__dict__", {}).items() if not is_cache(k)}
+            # A network's weights change all over, if they do.
+            thorough, self.thorough = self.thorough, False
+            tree, self.thorough = self.tree(dict(value.state_dict())), thorough
+            return "state_dict", tree
+        attributes = {k: v for k, v in getattr(value, "__dict__", {}).items() if not is_cache(k, v)}
         if isinstance(value, Dataset) or id(value) in self._data:
             attributes = {k: v for k, v in attributes.items() if type(v) in (bool, int, float)}
             return "data", [[self.tree(k), self.tree(v)] for k, v in attributes.items()]
@@ -144,7 +154,7 @@ class Walk:
                 for k, v in attributes.items()
             ]
         # A library's object cannot be saved, but it can be seen to change.
-        shown = [] if isinstance(value, io.IOBase) else attributes.items()
+        shown = [] if is_output(value) else attributes.items()
         seen = [
             self.tree(v)[:2]
             for k, v in shown
@@ -156,18 +166,31 @@ class Walk:
         if self._copies or len(items) <= _ITEMS_READ:
             return items
         self.whole = False
+        if self.thorough:
+            return items
         every = list(items)
         return [*every[:: len(every) // _SAMPLED], every[-1]]
 
     def _checksum(self, value: Any) -> list[Any]:
         shape, self._budget = list(value.shape), self._budget - value.nbytes
-        if self._budget < 0 and value.nbytes:
-            self.whole = False
-            places = np.linspace(0, np.prod(shape, dtype=int) - 1, _SAMPLED).astype(np.int64)
-            value = value[np.unravel_index(places, shape)] if shape else value
-        if isinstance(value, Tensor):
-            value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return [shape, zlib.crc32(np.asarray(value).tobytes())]
+        self.whole &= self._budget >= 0
+        if self._budget < 0 and self.thorough and isinstance(value, Tensor):
+            # It may be on a GPU, and counts its own changes.
+            return [shape, 0 if value.is_inference() else value._version, self._sampled(value)]
+        can_change = self.thorough and isinstance(value, np.ndarray) and value.flags.writeable
+        return [shape, _crc(value) if self._budget >= 0 or can_change else self._sampled(value)]
+
+    def _sampled(self, value: Any) -> int:
+        if not (value.ndim and value.nbytes):
+            return _crc(value)
+        places = np.linspace(0, np.prod(value.shape, dtype=int) - 1, _SAMPLED).astype(np.int64)
+        return _crc(value[np.unravel_index(places, value.shape)])
+
+
+def _crc(value: Any) -> int:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
 
 # %% ../../nbs/engine/state_trees.ipynb #aeb2ac19
 def _children(tree: Tree | None) -> dict[Any, Tree]:
@@ -238,7 +261,9 @@ def restored(tree: Tree, present: Any, device: torch.device) -> Any:
         present.load_state_dict(restored(content, dict(present.state_dict()), device))
     elif kind in ("object", "data"):
         attributes = _restored_items(content, vars(present), device)
-        for name in [k for k in vars(present) if kind == "object" and not is_cache(k)]:
+        for name in [
+            k for k, v in vars(present).items() if kind == "object" and not is_cache(k, v)
+        ]:
             del vars(present)[name]
         vars(present).update(attributes)
     elif kind == "dict":

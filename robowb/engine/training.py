@@ -8,6 +8,7 @@ __all__ = ['train']
 # %% ../../nbs/engine/training.ipynb #de2fe90c
 import contextlib
 import shlex
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..base.files import write_atomic
 from ..base.job import current_job, tell
 from ..base.processes import cores
 from ..base.progress import note, shown
-from ..base.secrets import conceal_log
+from ..base.secrets import conceal_log, known_secrets
 from ..base.settings import settings
 from ..base.stopping import Abandoned, StopRequest, stop_on_signals
 from ..base.values import several
@@ -171,6 +172,8 @@ def _launch(plan: Plan, origin: Origin, call: Call, stop: StopRequest, watch: Wa
 
 def train(origin: Origin, call: Call, watch: Watcher) -> Path:
     """Train until the run is finished or detached, and return its folder. `watch` shows that."""
+    # The command files this kernel's notebook, whose cells may have printed a secret.
+    tell("secrets", known=known_secrets(vars(sys.modules["__main__"])))
     # Under the command, a second Ctrl-C is the command's to answer.
     signals = stop_on_signals(second_leaves=current_job() is None)
     with borrowed_generators(), explain_missing_extras(), signals as stop:

@@ -7,32 +7,37 @@ __all__ = ['Uses']
 
 # %% ../../nbs/engine/uses.ipynb #86e68f81
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 # %% ../../nbs/engine/uses.ipynb #99438b68
 _BY_COMPUTED_NAME = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__", "eval", "exec"}
-_WRITES = {
-    *("append", "extend", "write", "writelines", "writerow", "flush", "close"),
+_SHOWS = {
+    *("print", "write", "writelines", "writerow", "flush", "close"),
     *("debug", "info", "warning", "log", "add_scalar", "add_scalars", "add_histogram"),
     *("add_image", "set_postfix", "set_description"),
 }
 
 
-def _written_to(node: ast.AST) -> ast.AST | None:
-    """The name or attribute that a node writes to, without reading it."""
+def _written_to(node: ast.AST) -> Iterator[ast.AST]:
+    """The names and attributes that a node writes to, or only shows."""
     match node:
-        case ast.Expr(ast.Call(ast.Attribute(target, verb))) if verb in _WRITES:
+        case ast.Expr(ast.Call(ast.Attribute(target, "append" | "extend"))):
             pass
-        case ast.keyword("file", target) | ast.Subscript(target, _, ast.Store()):
+        case ast.Expr(ast.Call(ast.Attribute(attr=verb) | ast.Name(verb)) as call) if (
+            verb in _SHOWS
+        ):
+            yield from ast.walk(call)
+            return
+        case ast.Subscript(target, _, ast.Store()):
             pass
         case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-            return node
+            target = node
         case _:
-            return None
+            return
     while isinstance(target, ast.Subscript):
         target = target.value
-    return target
+    yield target
 
 
 class Uses:
@@ -54,7 +59,7 @@ class Uses:
             nodes = list(ast.walk(ast.parse(text)))
         except SyntaxError:
             return
-        written = set(map(_written_to, nodes))
+        written = {target for node in nodes for target in _written_to(node)}
         holders = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         for node in nodes:
             match node:

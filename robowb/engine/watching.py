@@ -7,6 +7,7 @@ __all__ = ['MOST_LATE_FILES', 'InputWatch']
 
 # %% ../../nbs/engine/watching.ipynb #efbd6edc
 import itertools
+import os
 import time
 from pathlib import Path
 
@@ -46,9 +47,14 @@ class InputWatch:
     def _forget(self, paths: set[str]) -> None:
         names = set(map(self._name, paths))
         parts = [self._record[kind]["files"] for kind in ("training", "evaluation")]
-        if stale := [(files, name) for files in parts for name in names & files.keys()]:
+        stale = [(files, name) for files in parts for name in names & files.keys()]
+        searched = self._record["training"]["searched"]
+        outputs = names | {self._name(os.path.dirname(path)) for path in paths}
+        if stale or not outputs.isdisjoint(searched):
             for files, name in stale:
                 del files[name]
+            for name in outputs:
+                searched.pop(name, None)
             write_inputs(self._run, self._record)
 
     def update(self) -> None:
