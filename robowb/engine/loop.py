@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import RunFailed
-from ..base.observing import observing
+from ..base.observing import Seen, observing
 from ..base.stopping import Abandoned, StopRequest
+from .fingerprints import is_users_class
 from .learner import Diverged, Learner, result_metrics
 from .method import Method
 from .method_state import MethodState
@@ -41,7 +42,9 @@ class Loop:
         self.done = self._first = task.start or 0
         self._step_seconds, self._unread = 0.0, collections.deque[Update]()
         # The first optimiser imports much of torch. All ranks do that now, and not one by one.
-        with observing() as seen:
+        seen, is_own = Seen(), is_users_class(type(learner.method))
+        is_own &= type(learner.method).build_optimizer is not Method.build_optimizer
+        with observing(seen) if is_own else contextlib.nullcontext():
             optimizer = learner.optimizer
         self._state = MethodState(
             learner.method, learner.model, task.contract, [optimizer], learner.data.data()
