@@ -45,8 +45,10 @@ class Ticks:
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor], step: int) -> Tensor:
         loss = nn.functional.mse_loss(model(batch[0]), batch[1])
-        compared = loss.item() if step == COMPARED_AT else ""
-        os.write(self._file, f"{time.perf_counter()} {compared}\n".encode())
+        # robowb's probe also takes the loss of step 0, before training.
+        if step:
+            compared = loss.item() if step == COMPARED_AT else ""
+            os.write(self._file, f"{time.perf_counter()} {compared}\n".encode())
         return loss
 
 

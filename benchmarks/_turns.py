@@ -55,6 +55,9 @@ class Contender:
             raise SystemExit(f"A contender has ended:\n{self._log.read_text()[-3000:]}")
         return [list(map(float, line.split())) for line in self._ticks.read_text().split("\n")[:-1]]
 
+    def loss(self) -> float:
+        return next(tick[1] for tick in self.ticks() if tick[1:])
+
     def take_turn(self) -> None:
         began = time.perf_counter()
         self.signal(signal.SIGCONT)

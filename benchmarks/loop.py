@@ -26,7 +26,7 @@ def race(size: int, ranks: int, turns: int) -> dict[str, list[float]]:
             )
             for who in CONTENDERS
         }
-        losses = {who: own.ticks()[COMPARED_AT][1] for who, own in ready.items()}
+        losses = {who: own.loss() for who, own in ready.items()}
         if not all(math.isclose(loss, losses["bare"], rel_tol=1e-4) for loss in losses.values()):
             raise SystemExit(f"The trainers do not reach the same loss: {losses}.")
         return rates(ready, ROUNDS, turns)

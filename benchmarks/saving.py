@@ -52,7 +52,9 @@ class Wide(robowb.Method):
         return nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(4)))
 
     def loss(self, model: nn.Module, batch: Tensor, step: robowb.Step) -> Tensor:
-        tick()
+        # The probe also takes the loss of step 0, before training.
+        if step.number:
+            tick()
         return (model(batch) - 1).square().mean()  # type: ignore[no-any-return]
 
 

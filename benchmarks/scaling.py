@@ -55,7 +55,7 @@ def speedups() -> dict[str, list[float]]:
             for ranks in (1, 2)
         }
         # Rank 0 of two reports the loss of its half of the batch, which is close.
-        losses = [own.ticks()[COMPARED_AT][1] for own in ready.values()]
+        losses = [own.loss() for own in ready.values()]
         if not all(math.isclose(loss, losses[0], rel_tol=0.05) for loss in losses):
             raise SystemExit(f"The trainers do not reach the same loss: {losses}.")
         found = rates(ready, rounds=9, turns=30)
