@@ -114,7 +114,9 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
         choice = command.add_argument_group("what to read")
         choice.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the Hub")
         choice.add_argument(
-            "--episodes", metavar="IDS", help="only the episodes with these ids, such as 0,2,5-9"
+            "--episodes",
+            metavar="IDS",
+            help="only these episodes: ids such as 0,2,5-9, or a subset such as valid",
         )
         choice.add_argument("--exclude", metavar="IDS", help="all episodes but these")
         choice.add_argument(
@@ -131,6 +133,9 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
                 metavar="COLUMN",
                 help=f"the {part}'s column; repeat it to join several",
             )
+        choice.add_argument(
+            "--instruction", metavar="COLUMN", help="the text column with the instructions"
+        )
         choice.add_argument(
             "--fps", metavar="N", help="the frame rate, if the dataset gives none or a wrong one"
         )

@@ -38,6 +38,7 @@ from .runs.folder import RunFolder, find_places, is_run, to_continue
 from .runs.launches import changes_text
 from .runs.lock import wait_until_free
 from .runs.metrics import headline_first
+from .runs.overlap import overlap_of
 from .runs.placing import stored_run
 from .runs.standing import standing
 from .runs.stopping import named_places, stop_runs
@@ -116,6 +117,8 @@ def _run_job(job: "Job", cluster: Cluster | None, detach: bool) -> None:
         result = folder.result or {"metrics": {}, "diverged": folder.status["state"]}
         print(f"{shown(folder)}: {result['diverged'] or 'finished'}")
         _print_metrics(result["metrics"])
+        if overlap := overlap_of(folder):
+            print(f"Warning: {overlap}.")
         print(f"For plots: robowb report {shlex.quote(shown(folder))}")
     if job.output and not job.runs:
         print(

@@ -29,7 +29,8 @@ from .data.pictures import read_size
 
 # %% ../nbs/data_commands.ipynb #6349a6fc
 def _choice(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("path", "revision", "episodes", "exclude", "cameras", "state", "action", "fps")
+    names = ["path", "revision", "episodes", "exclude", "cameras", "state", "action"]
+    names += ["instruction", "fps"]
     return {name: getattr(arguments, name) for name in names}
 
 

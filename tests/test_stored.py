@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import ROOT, files_of
+from files import flat
 from safetensors.torch import load_file
 from store_fixtures import observed
 
@@ -40,19 +41,51 @@ def test_a_sweep_has_nothing_left_to_do(capsys):
     assert "sweep: 3 finished." in capsys.readouterr().err and files_of("sweep") == before
 
 
-@pytest.mark.parametrize("name", ["cloning", "decayed"])
+def script_of(name):
+    """As in the script's own process, where the class belongs to `__main__`."""
+    script = Path(f"own/{name}.py").absolute()
+    script.write_text(script.read_text().partition("if __name__")[0])
+    return runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", ["cloning", "decayed", "resting"])
 def test_a_method_that_names_robowbs_modules_loads_is_found_again_and_goes_on(name):
-    run, script = robowb.Run(f"own/{name}", trust=True), Path(f"own/{name}.py").absolute()
+    run = robowb.Run(f"own/{name}", trust=True)
     saved = load_file(run.path / "checkpoints/step_000000004/model.safetensors")
     weights = run.load().state_dict()
     assert all(torch.equal(weights[key], tensor) for key, tensor in saved.items())
     assert run.evaluate(device="cpu")["metrics"] == pytest.approx(run.result["metrics"], rel=1e-5)
 
-    # As in the script's own process, where the class belongs to `__main__`.
-    text = script.read_text().partition("if __name__")[0]
-    script.write_text(text)
-    found = runpy.run_path(str(script), run_name="__main__")
+    found = script_of(name)
     options = found["OPTIONS"] | {"out": run.path, "device": "cpu"}
     assert len(robowb.fit(found["METHOD"], **options).manifest["launches"]) == 1
     assert run.resume(steps=6).result["step"] == 6
     assert robowb.fit(found["METHOD"], **options | {"steps": 8}).manifest["changes"] == []
+
+
+def test_a_run_keeps_its_split_and_scales_and_a_new_one_gets_todays(capsys):
+    run = robowb.Run("own/resting", trust=True)
+    split, loss = (run.path / "split.json").read_text(), run.result["metrics"]["validation_loss"]
+    data = robowb.open_dataset("own/resting.h5")
+    state, action = data.values("state"), data.values("action")
+    flat("shifted.h5", [40] * 5, proprio=state, action=action + 50)
+    assert run.evaluate(data="shifted.h5")["metrics"]["validation_loss"] > loss + 20
+
+    shutil.copytree(run.path, "runs/Resting-stored")
+    found = script_of("resting")
+    new = robowb.fit(found["METHOD"], **found["OPTIONS"])
+    assert "keeps each instruction" in (said := capsys.readouterr().err) and "floor" in said
+    assert (new.path / "split.json").read_text() != split
+
+    assert run.resume(steps=6, nproc=1, launcher="torchrun").manifest["changes"] == []
+    assert (run.path / "split.json").read_text() == split
+    assert run.evaluate(4)["metrics"]["validation_loss"] == pytest.approx(loss)
+
+
+def test_a_run_on_values_that_were_read_wrongly_says_so(capsys):
+    run, why = robowb.Run("own/late", trust=True), "own actions, where release 0.1 read obs/actions"
+    assert run.evaluate()["metrics"]["validation_loss"] != run.result["metrics"]["validation_loss"]
+    assert why in capsys.readouterr().err
+    with pytest.raises(robowb.BadInput, match=why):
+        run.resume(steps=6)
+    assert "trained on 1 of its 1 validation episodes" in run._repr_html_()

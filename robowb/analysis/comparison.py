@@ -24,6 +24,7 @@ from .group_plots import group_style, plot_groups
 from .members import Member, gather
 from robowb.analysis.verdicts import (
     Metric,
+    cautions,
     caveats,
     choose_metric,
     improvement_row,
@@ -93,14 +94,16 @@ class Comparison:
         own = {f"parameter_{k}" if k in _COLUMNS else k: v for k, v in member.parameters.items()}
         return {"run": member.name, "group": member.group, **own, "state": member.state}
 
-    def _note(self, member: Member) -> str:
-        return "; ".join(filter(None, [member.note, self._caveats[member.group]]))
+    def _note(self, member: Member, metric: str) -> str:
+        notes = [member.note, cautions([member], metric), self._caveats[member.group]]
+        return "; ".join(filter(None, notes))
 
-    def _with_caveats(self, figure: Plot) -> Plot:
+    def _with_caveats(self, figure: Plot, metric: str) -> Plot:
         """A figure travels without its table, so it says what its labels do not."""
         groups = collections.defaultdict[str, list[str]](list)
         for label, caveat in self._caveats.items():
-            groups[caveat].append(label)
+            notes = [cautions(self._groups[label], metric), caveat]
+            groups["; ".join(filter(None, notes))].append(label)
         width = int(14 * figure.get_figwidth())
         texts = [
             f"{' and '.join(some(own, 3))}: {caveat}." for caveat, own in groups.items() if caveat
@@ -120,7 +123,11 @@ class Comparison:
         """One row for each run: its group, the parameters that differ, its state and its metric."""
         rows = [
             self._about(m)
-            | {"step": m.step, "value": m.metrics.get(self.metric), "note": self._note(m)}
+            | {
+                "step": m.step,
+                "value": m.metrics.get(self.metric),
+                "note": self._note(m, self.metric),
+            }
             for m in self._members
         ]
         frame = pd.DataFrame(rows).astype({"step": "Int64", "value": float})
@@ -131,7 +138,7 @@ class Comparison:
         """One row for each run and metric. A run without a result has NaN as its `value`."""
         rows = [
             self._about(member)
-            | {"metric": name, "value": member.metrics.get(name), "note": self._note(member)}
+            | {"metric": name, "value": member.metrics.get(name), "note": self._note(member, name)}
             for member in self._members
             for name in self._known or [self.metric]
         ]
@@ -206,7 +213,8 @@ class Comparison:
         found = {
             m.run.path: own for m, own in zip(self._members, self._series, strict=True) if m.run
         }
-        return self._with_caveats(plot_groups(groups, list(dict.fromkeys(wanted)), found=found))
+        figure = plot_groups(groups, list(dict.fromkeys(wanted)), found=found)
+        return self._with_caveats(figure, self.metric)
 
     def plot_summary(self, metric: str | None = None) -> Plot:
         """Each group's mean and interquartile mean with their intervals, over its seeds' values."""
@@ -236,7 +244,7 @@ class Comparison:
             figure,
             {label: axes[0].plot([], [], mark, color=GREY)[0] for label, mark in key.items()},
         )
-        return self._with_caveats(figure)
+        return self._with_caveats(figure, chosen.name)
 
     def export(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the tables as CSV, Markdown and LaTeX, and the figures as PDF, SVG and PNG."""

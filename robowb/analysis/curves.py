@@ -179,6 +179,9 @@ def _draw_beside(
         drawn["95% interval"] = axis.fill_between(
             low.index, low, high, color=COLOURS[2], alpha=0.2, linewidth=0
         )
+        errors, episodes = (found[f"{name}_{part}"]["eval"] for part in ("errors", "episodes"))
+        if errors.any():
+            (drawn["crashed or hung"],) = axis.plot((errors / episodes)[errors > 0], "rx")
     for (control, label), dashes in zip(CONTROLS.items(), (":", "-.", "--"), strict=True):
         if (values := found.get(f"{control}_{name}", {}).get("eval")) is not None:
             (drawn[label],) = axis.plot(

@@ -7,6 +7,7 @@ __all__ = ['Member', 'gather']
 
 # %% ../../nbs/analysis/members.ipynb #bd85244b
 import collections
+import functools
 import os
 import textwrap
 from collections.abc import Sequence
@@ -16,12 +17,14 @@ from typing import Any
 
 from .differences import evaluation_settings, training_settings
 from .groups import LONGEST_LABEL, differing, label_of, seeds_of, varied
+from .over_seeds import counted
 from ..base.errors import BadInput, check_names
 from ..base.files import to_json
 from ..base.progress import note, shown
 from ..base.scheduler import Queue
 from ..base.values import several
 from ..runs.folder import REPLACED, RunFolder, is_run, locate, places_to_report
+from ..runs.overlap import overlap_of
 from ..runs.standing import standing
 from ..runs.sweeps import first_version, latest_version, read_sweep
 from ..runs.tickets import read_ticket
@@ -47,6 +50,11 @@ class Member:
     training: dict[str, Any] = field(default_factory=dict)
     evaluation: dict[str, Any] = field(default_factory=dict)
 
+    @functools.cached_property
+    def overlap(self) -> str:
+        """In words, whether its validation episodes were trained on."""
+        return overlap_of(self.run) if self.run and self.metrics else ""
+
 
 def _member(path: Path, top: str, queue: Queue) -> Member:
     status, run, result, seeds = standing(path, queue), None, None, {}
@@ -61,7 +69,7 @@ def _member(path: Path, top: str, queue: Queue) -> Member:
         run, state, remark = None, "failed", str(error)
     if result and result.get("diverged"):
         state, remark = "diverged", result["diverged"]
-    metrics = result["metrics"] if result else {}
+    metrics = counted(result) if result else {}
     if result and not (metrics or remark):
         remark = "no metrics: it has no validation data, and evaluate() gave none"
     return Member(

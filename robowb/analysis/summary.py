@@ -16,6 +16,7 @@ from ..outcomes.names import fold_rates
 from ..runs.folder import RunFolder
 from ..runs.launches import changes_text
 from ..runs.metrics import ROW_KEYS, headline_first
+from ..runs.overlap import overlap_of
 
 # %% ../../nbs/analysis/summary.ipynb #49b75f16
 def state_line(run: RunFolder) -> Shown:
@@ -41,7 +42,8 @@ def result_table(run: RunFolder) -> Shown:
         return paragraph(
             "The result has no metrics: there is no validation data, and evaluate() gave none."
         )
-    return pairs(headline_first(fold_rates(result["metrics"])), "metric")
+    metrics = pairs(headline_first(fold_rates(result["metrics"])), "metric")
+    return metrics + paragraph(f"Warning: {text}.") if (text := overlap_of(run)) else metrics
 
 
 def evaluations(run: RunFolder, most: int = 8) -> Shown:

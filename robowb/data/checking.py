@@ -14,13 +14,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.processes import threaded_map
-from ..base.progress import counted, shown
+from ..base.progress import shown
 from ..base.values import several, some
+from .camera_faults import camera_faults
 from .choosing import BOOKKEEPING
 from .episodes import Episodes
-from .findings import BadData, Finding, failed_ids, report
+from .findings import Finding, failed_ids, report
 from .index import Ints
+from .motion_faults import Numbers, motion_faults, robot_columns
+from .splits import VALIDATION_NAMES
 from .statistics import statistics_of
 
 # %% ../../nbs/data/checking.ipynb #b460adf1
@@ -122,7 +124,7 @@ def _timestamps(episodes: Episodes) -> Iterator[Finding]:
 def _instructions(episodes: Episodes) -> Iterator[Finding]:
     index = episodes._index
     empty = np.array([not text.strip() for text in index.tasks])[
-        index.arrays["task"][index.rows(episodes._positions)]
+        episodes._text_numbers(index.rows(episodes._positions))
     ]
     # The flat layout has no instructions, so having none is no fault.
     if empty.all() and episodes.format == "hdf5":
@@ -142,28 +144,22 @@ def _instructions(episodes: Episodes) -> Iterator[Finding]:
     )
 
 
-def _decoding(episodes: Episodes, known: Sequence[Finding]) -> Iterator[Finding]:
-    index, cameras = episodes._index, list(dict.fromkeys(episodes._cameras.values()))
-    failed = {
-        (number, finding.key)
-        for finding in known
-        if finding.level == "error"
-        for number in finding.episodes
-    }
+def _own_subsets(episodes: Episodes) -> Iterator[Finding]:
+    subsets = episodes.subsets
+    for name in (name for name in (*VALIDATION_NAMES, "test") if name in subsets):
+        if both := sorted({*subsets[name]} & {*subsets.get("train", ())}):
+            problem = f"listed both in the subset train and in {name}."
+            remedy = "split() keeps them out of training. Other loaders would train on them."
+            yield Finding("warning", "overlapping subsets", problem, remedy, both)
 
-    def decode(position: int) -> list[Finding]:
-        found, number = list[Finding](), int(index.ids[position])
-        for camera in (name for name in cameras if not {(number, name), (number, "")} & failed):
-            try:
-                collections.deque(episodes._source.pictures(camera, position), 0)
-            except BadData as error:
-                found += error.findings
-        return found
 
-    for found in counted(
-        threaded_map(decode, episodes._positions.tolist()), "decoding", len(episodes), "episode"
-    ):
-        yield from found
+def _order(episodes: Episodes) -> Iterator[Finding]:
+    used = episodes._observed_keys()
+    after = used & {*episodes._index.about["after_action"]}
+    if after and (before := used - after):
+        problem = f"{min(after)} was recorded after its row's action, and {min(before)} before it."
+        remedy = "They are one step apart. Choose cameras and columns that were recorded together."
+        yield Finding("warning", "mixed order", problem, remedy)
 
 # %% ../../nbs/data/checking.ipynb #7637beca
 def preformatted(text: str) -> str:
@@ -215,10 +211,15 @@ def check(
                 if n not in BOOKKEEPING | episodes._keys() and not readable._errors([n])
             ]
         findings += [finding for name in names for finding in _numbers(readable, name)]
+        state, action = (Numbers(readable, robot_columns(readable, w)) for w in ("state", "action"))
+        robot = state if state.labels else action
         findings += [
+            *motion_faults(readable, state, action),
+            *_own_subsets(readable),
+            *_order(readable),
             *_timestamps(readable),
             *_instructions(readable),
-            *(_decoding(readable, findings) if decode else ()),
+            *(camera_faults(readable, robot, findings) if decode else ()),
         ]
     counts = collections.Counter(finding.level for finding in findings)
     found = " and ".join(several(counts[level], level) for level in ("error", "warning"))

@@ -50,7 +50,12 @@ def info(episodes: Episodes, findings: Sequence[Finding] = ()) -> dict[str, Any]
         "camera_sizes": {
             alias: list(index.cameras[name]) for alias, name in episodes._cameras.items()
         },
+        "depth_units": episodes.depth_units,
         **vectors,
+        "after_action": sorted(episodes._observed_keys() & {*index.about["after_action"]}),
+        "subsets": {name: sorted(ids) for name, ids in index.subsets.items()},
+        "instruction": episodes._instruction,
+        "text_columns": list(index.texts),
         "columns": {
             name: {"shape": list(values.shape[1:]), "dtype": values.dtype.name}
             for name, values in index.columns.items()
@@ -81,7 +86,13 @@ def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[s
         "episodes": [f"{facts['episodes']:,}{span if facts['episodes'] > 1 else ''}"],
         "frames": [f"{frames:,} {rate}"],
         "cameras": [
-            f"{name}, {height}x{width}" for name, (height, width) in facts["camera_sizes"].items()
+            f"{name}, {height}x{width}"
+            + (
+                f", {episodes._index.depth[episodes._cameras[name]]}"
+                if name in facts["depth_units"]
+                else ""
+            )
+            for name, (height, width) in facts["camera_sizes"].items()
         ]
         or ["none"],
     }
@@ -98,7 +109,12 @@ def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[s
                 f"not chosen: name its columns with {what}=[...] or --{what}" if found else "none"
             ]
     tasks = [f"{text or '(empty)'} ({count:,})" for text, count in facts["tasks"].items()]
+    others = [name for name in facts["text_columns"] if name != facts["instruction"]]
     return lines | {
+        "order": ["an observation follows its row's action"] * bool(facts["after_action"]),
+        "subsets": some(
+            [f"{k}: {ids_text(v) or 'empty'}" for k, v in facts["subsets"].items()], 20
+        ),
         "other columns": some(
             [
                 f"{name} {column['shape']}"
@@ -109,6 +125,8 @@ def info_lines(episodes: Episodes, facts: Mapping[str, Any]) -> dict[str, list[s
         ),
         "not read": [", ".join(some(facts["not_read"], 3))] * bool(facts["not_read"]),
         "instructions": some(tasks, 8) if any(facts["tasks"]) else ["none"],
+        "text columns": [f"{facts['instruction']} (in use), {', '.join(some(others, 8))}"]
+        * bool(others),
         "skipped": [ids_text(n for f in facts["skipped"] for n in f["episodes"]) or "a file"]
         * bool(facts["skipped"]),
         "unreadable": [ids_text(facts["unreadable"])] * bool(facts["unreadable"]),

@@ -64,10 +64,16 @@ class Episode:
         camera: str | None = None,
         steps: Sequence[int] | slice | None = None,
         size: Any = None,
-    ) -> Picture:
-        """Pictures as `(steps, height, width, 3)` bytes: by default all, from the first camera."""
+    ) -> NDArray[Any]:
+        """Pictures as `(steps, height, width, 3)` bytes: by default all, from the first camera.
+
+        A depth camera gives `(steps, height, width, 1)` float32, in its own unit.
+        """
         cameras, every = self._episodes.cameras, np.arange(len(self))
-        chosen = find_camera(camera if camera is not None else next(iter(cameras), "any"), cameras)
+        camera = next(iter(cameras), "any") if camera is None else camera
+        chosen = find_camera(
+            camera if camera in cameras else self._episodes._index.known_as(str(camera)), cameras
+        )
         try:
             wanted = (
                 every

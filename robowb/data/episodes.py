@@ -18,22 +18,37 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import BadInput
+from ..base.errors import BadInput, check_names
 from ..base.files import digest
-from ..base.progress import shown
-from ..base.values import convert
-from .choosing import Vector, candidates, choose_cameras, id_list, name_list
+from ..base.progress import note, shown
+from ..base.values import convert, several
+from robowb.data.choosing import (
+    Vector,
+    candidates,
+    choose_cameras,
+    chosen_ids,
+    is_default,
+    is_subset_name,
+    name_list,
+)
 from .episode import Episode
 from .findings import Finding, ids_text, report
 from .index import Ints
+from .instructions import USUAL
 from .order import scrambled
+from .rules import as_first_released
 from .sources import Source
+from .splits import held_out_by_chance, own_split
 from .statistics import Statistics, statistics_of
 
 if TYPE_CHECKING:
     from robowb.data.checking import Checked
 
 # %% ../../nbs/data/episodes.ipynb #57803b65
+# 0.1, but as an object of its own, which no caller passes.
+_UNSPECIFIED = float("0.1")
+_OWN_SPLIT = "the split now follows the dataset's own subsets"
+_KEEPS_TASKS = "the split now keeps each instruction that has several episodes in training"
 _OPENED = contextvars.ContextVar["list[Episodes] | None"]("opened", default=None)
 
 
@@ -61,6 +76,7 @@ class Episodes:
         state: Any = None,
         action: Any = None,
         fps: Any = None,
+        instruction: Any = None,
     ) -> None:
         self._source, self._index, self._positions = (
             source,
@@ -69,15 +85,22 @@ class Episodes:
         )
         self._cameras = choose_cameras(source.index, cameras)
         self._vectors: dict[str, Vector] = {}
+        by_default = list(self._cameras) if cameras is None else []
         for what, given, usual in [
             ("state", state, source.reader.usual_state),
             ("action", action, source.reader.usual_action),
         ]:
-            fitting = (names for names in usual if set(names) <= source.index.columns.keys())
+            known = {name for name in source.index.columns if is_default(source.index, name)}
+            fitting = (names for names in usual if set(names) <= known)
             if (
                 names := next(fitting, None) if given is None else name_list(what, given)
             ) is not None:
                 self._vectors[what] = Vector(source.index, names, what)
+                by_default += names if given is None else []
+        # How these episodes were chosen otherwise than release 0.1 chose them.
+        added = [name for name in by_default if name in source.index.about["added"]]
+        self._new_choices = [f"the defaults now include {', '.join(added)}"] * bool(added)
+        self._instruction = self._choose_instruction(instruction)
         self._training: Episodes | None = None
         self._skipped: list[Finding] = []
         self._known: dict[str, Any] = {}
@@ -92,6 +115,18 @@ class Episodes:
             raise BadInput(f"fps is {fps}, but must be above 0.")
         if (opened := _OPENED.get()) is not None:
             opened.append(self)
+
+    def _choose_instruction(self, given: Any) -> str:
+        if given is not None:
+            name = self._index.known_as(convert("instruction", given, str))
+            check_names(
+                [name], self._index.texts, "For instruction, the dataset has no text column"
+            )
+            return name
+        name = USUAL if as_first_released() else str(self._index.about["instruction"])
+        if name != USUAL:
+            self._new_choices.append(f"the instructions now come from {name}")
+        return name
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_index"}
@@ -120,6 +155,19 @@ class Episodes:
         return list(self._cameras)
 
     @property
+    def depth_units(self) -> dict[str, str | None]:
+        """For each chosen camera that gives depth, its unit: `None` if the dataset gives none."""
+        depth = self._index.depth
+        return {alias: depth[name].unit for alias, name in self._cameras.items() if name in depth}
+
+    @property
+    def subsets(self) -> dict[str, list[int]]:
+        """The dataset's own lists of episodes, such as "train" and "valid", among these."""
+        own = self._index.ids[self._positions]
+        found = {name: own[np.isin(own, ids)] for name, ids in self._index.subsets.items()}
+        return {name: ids.tolist() for name, ids in found.items() if len(ids)}
+
+    @property
     def columns(self) -> dict[str, tuple[int, ...]]:
         """Every numeric column, with the shape of one row."""
         return {name: values.shape[1:] for name, values in self._index.columns.items()}
@@ -137,8 +185,32 @@ class Episodes:
             for finding in self._skipped
         ]
 
+    def _text_numbers(self, rows: Ints) -> NDArray[Any]:
+        """Each row's instruction in the index's texts. A gap in a column gets the usual one."""
+        texts, tasks = self._index.texts, self._index.tasks
+        numbers: NDArray[Any] = texts[self._instruction][rows]
+        if self._instruction == USUAL:
+            return numbers
+        empty = [number for number in np.unique(numbers).tolist() if not tasks[number]]
+        return np.where(np.isin(numbers, empty), texts[USUAL][rows], numbers)
+
     def _texts(self, rows: Ints) -> list[str]:
-        return [self._index.tasks[number] for number in self._index.arrays["task"][rows].tolist()]
+        return [self._index.tasks[number] for number in self._text_numbers(rows).tolist()]
+
+    def _observed_keys(self) -> set[str]:
+        """The cameras and the state's columns."""
+        state = self._vectors["state"].parts if "state" in self._vectors else []
+        return {*self._cameras.values(), *(name for name, _ in state)}
+
+    def _action_lag(self, *columns: str) -> int:
+        """The rows from an observation to the action that leads on from it: 1 in LIBERO's files."""
+        after = self._index.about["after_action"]
+        return int(not self._observed_keys().union(columns).isdisjoint(after))
+
+    def _corrections(self) -> list[str]:
+        """How these episodes differ from what release 0.1 made of the same call."""
+        read = [self._index.about["corrected"].get(key) for key in sorted(self._keys())]
+        return [*filter(None, read), *self._new_choices]
 
     def _has(self, what: str) -> bool:
         return what in self._vectors and bool(self._vectors[what].parts)
@@ -235,8 +307,9 @@ class Episodes:
         return (Episode(self, position) for position in self._positions.tolist())
 
     def select(self, ids: Iterable[int] | str) -> Self:
-        """The episodes with these ids."""
-        wanted, own = id_list("episodes", ids), self._index.ids[self._positions]
+        """The episodes with these ids, or those of them that are in one of `subsets`."""
+        wanted, own = chosen_ids("episodes", ids, self._index), self._index.ids[self._positions]
+        wanted = np.intersect1d(wanted, own) if is_subset_name(ids) else wanted
         if len(absent := np.setdiff1d(wanted, own)):
             raise BadInput(
                 f"{shown(self.path)} has no {ids_text(absent.tolist())} to choose. It has "
@@ -244,30 +317,75 @@ class Episodes:
             )
         return self._subset(self._positions[np.isin(own, wanted)])
 
-    def split(self, validation: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
-        """Training and validation episodes: a share of them, and at least one of each.
+    def _split_as_listed(self) -> tuple[Ints, Ints]:
+        """The positions that the dataset's own lists give to training and to validation."""
+        train, held_out = own_split(self.ids, {} if as_first_released() else self._index.subsets)
+        # A part of the dataset that has no training episode is the user's to divide.
+        if not train.any():
+            return self._positions, self._positions[:0]
+        return self._positions[train], self._positions[held_out]
 
-        Both give the statistics of the training episodes.
+    def _split_by_chance(self, positions: Ints, share: float, seed: int) -> tuple[Ints, Ints, bool]:
+        """Positions for training and for validation, and whether a task had to be kept."""
+        if len(positions) < 2:
+            raise BadInput(
+                f"One episode of {shown(self.path)} cannot be split. Add episodes, or train "
+                "without validation."
+            )
+        order = np.argsort(scrambled(self._index.ids[positions], "split", seed)).tolist()
+        count = min(max(1, round(share * len(positions))), len(positions) - 1)
+        chosen = order[:count]
+        if not as_first_released():
+            chosen = held_out_by_chance(order, self._texts(self._index.starts[positions]), count)
+        return np.delete(positions, chosen), np.sort(positions[chosen]), chosen != order[:count]
+
+    def _parts(self, train: Ints, held_out: Ints, new_choice: str) -> tuple[Self, Self]:
+        first, second = self._subset(train), self._subset(held_out)
+        first._training, second._training = None, first
+        first._new_choices = [*self._new_choices, *filter(None, [new_choice])]
+        if untaught := set(second.tasks) - set(first.tasks):
+            note(
+                f"{len(untaught):,} of the {several(len(set(self.tasks)), 'instruction')} in "
+                f"{shown(self.path)} will be only in validation, such as {min(untaught)!r:.80}."
+            )
+        return first, second
+
+    def split(self, validation: float = _UNSPECIFIED, seed: int = 0) -> tuple[Self, Self]:
+        """Training and validation episodes. Both give the statistics of the training episodes.
+
+        Without arguments it is the dataset's own split, if it has one. Otherwise a share of the
+        episodes is drawn with `seed`, and each part gets at least one.
         """
         if not 0 < (share := convert("validation", validation, float)) < 1:
             raise BadInput(
                 f"validation is {validation}, but must be a share between 0 and 1, such as 0.1."
             )
-        if len(self) < 2:
-            raise BadInput(
-                f"One episode of {shown(self.path)} cannot be split. Add episodes, or train "
-                "without validation."
+        if validation is _UNSPECIFIED and seed == 0:
+            return self._usual_split(share)
+        if len(self._split_as_listed()[0]) < len(self):
+            note(
+                f"{shown(self.path)} has its own split ({', '.join(self.subsets)}), and this one "
+                "is drawn by chance. To use its own, call split() without arguments."
             )
-        order = np.argsort(
-            scrambled(self._index.ids[self._positions], "split", convert("seed", seed, int))
+        train, held_out, kept = self._split_by_chance(
+            self._positions, share, convert("seed", seed, int)
         )
-        held_out = min(max(1, round(share * len(self))), len(self) - 1)
-        train, rest = (
-            self._subset(np.sort(self._positions[part]))
-            for part in (order[held_out:], order[:held_out])
-        )
-        train._training, rest._training = None, train
-        return train, rest
+        return self._parts(train, held_out, _KEEPS_TASKS * kept)
+
+    def _usual_split(self, share: float) -> tuple[Self, Self]:
+        """The dataset's own split. If that has no validation part, `share` of its training part."""
+        train, held_out = self._split_as_listed()
+        is_own, kept = len(train) < len(self), False
+        if not len(held_out):
+            train, held_out, kept = self._split_by_chance(train, share, 0)
+        if is_own:
+            unused = len(self) - len(train) - len(held_out)
+            note(
+                f"{shown(self.path)} is split by its own subsets: {several(len(train), 'episode')} "
+                f"for training, {len(held_out):,} for validation"
+                + (f", {unused:,} unused." if unused else ".")
+            )
+        return self._parts(train, held_out, _OWN_SPLIT if is_own else _KEEPS_TASKS * kept)
 
     # Numbers
 
@@ -291,7 +409,7 @@ class Episodes:
         """Stands for the content of these episodes, cameras and columns, wherever the files are."""
         if "digest" not in self._known:
             used, task = np.unique(
-                self._index.arrays["task"][self._index.rows(self._positions)], return_inverse=True
+                self._text_numbers(self._index.rows(self._positions)), return_inverse=True
             )
             texts, numbers = np.unique(
                 [digest(self._index.tasks[n]) for n in used], return_inverse=True

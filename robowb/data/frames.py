@@ -29,7 +29,7 @@ PIXELS_REVISION = 1
 class Frames:
     """A camera's frames as `(3, height, width)` bytes, by episode position and step.
 
-    With `every`, there are only those at its multiples.
+    Depth is `(1, height, width)` float32. With `every`, there are only those at its multiples.
     """
 
     def __init__(self, episodes: Episodes, camera: str, size: Size | None, every: int = 1) -> None:
@@ -40,8 +40,11 @@ class Frames:
             episodes._cameras[camera],
         )
         self.size = size or episodes._index.cameras[self.camera]
-        self.shape: tuple[int, ...] = (3, *self.size)
-        self.dtype: np.dtype[Any] = np.dtype(np.uint8)
+        is_depth = camera in episodes.depth_units
+        self.shape: tuple[int, ...] = (1 if is_depth else 3, *self.size)
+        self.dtype: np.dtype[Any] = np.dtype(np.float32 if is_depth else np.uint8)
+        # A subclass stores something else, under its own `shape` and `dtype`.
+        self._frame = self.shape, self.dtype
         self.stored: Stored | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,14 +56,18 @@ class Frames:
         if state["stored"]:
             self.cache()
 
-    def decoded(self, position: int, most: int) -> Iterator[NDArray[np.uint8]]:
+    def _empty(self, count: int) -> NDArray[Any]:
+        shape, dtype = self._frame
+        return np.empty((count, *shape), dtype)
+
+    def decoded(self, position: int, most: int) -> Iterator[NDArray[Any]]:
         """All of an episode's frames, in pieces of at `most` so many."""
         steps = np.arange(0, self.source.index.lengths[position], self.every)
         pictures = self.source.pictures(self.camera, position, steps, self.size)
         for piece in itertools.batched(pictures, most):
             yield np.stack(
                 [picture.transpose(2, 0, 1) for picture in piece],
-                out=np.empty((len(piece), 3, *self.size), np.uint8),
+                out=self._empty(len(piece)),
             )
 
     def _store(
@@ -99,7 +106,7 @@ class Frames:
 
     def live(self, positions: Ints, steps: Ints) -> NDArray[Any]:
         """The frames, decoded now. `positions` rise, and within one of them the steps do."""
-        frames = np.empty((len(steps), 3, *self.size), np.uint8)
+        frames = self._empty(len(steps))
         for part in np.split(np.arange(len(steps)), np.flatnonzero(np.diff(positions)) + 1):
             pictures = self.source.pictures(
                 self.camera, int(positions[part[0]]), steps[part], self.size

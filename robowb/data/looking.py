@@ -8,6 +8,7 @@ __all__ = ['MOST_FRAMES', 'MOST_LABELS', 'show_episode', 'summary']
 # %% ../../nbs/data/looking.ipynb #2310f0d2
 import html
 import io
+from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
@@ -15,11 +16,12 @@ from PIL import Image
 from ..base.display import COLOURS, Shown, literal, panels, paragraph, picture, video
 from ..base.values import several
 from .checking import preformatted
+from .depth import depth_range, in_colours
 from .describing import info, info_lines
 from .episode import Episode
 from .episodes import Episodes
 from .findings import BadData, report
-from .pictures import Size
+from .pictures import Picture, Size
 from .video import encode
 
 # %% ../../nbs/data/looking.ipynb #6574ddf3
@@ -32,6 +34,17 @@ def _fitted(size: Size, side: int) -> Size:
     return height, width
 
 
+def _for_people(
+    episodes: Episodes, camera: str, pictures: Iterable[Picture]
+) -> tuple[Iterable[Picture], str]:
+    """Pictures in colour, and their caption. All of a depth camera's share one scale."""
+    if not (depth := episodes._index.depth.get(episodes._cameras[camera])):
+        return pictures, camera
+    near, far = depth_range(depths := np.stack(list(pictures)))
+    caption = f"{camera} ({depth}, from {near:.4g} in yellow to {far:.4g} in violet)"
+    return (in_colours(picture, near, far) for picture in depths), caption
+
+
 def _video(episode: Episode, camera: str, side: int) -> str:
     episodes = episode._episodes
     size, skip = (
@@ -39,14 +52,12 @@ def _video(episode: Episode, camera: str, side: int) -> str:
         -(-len(episode) // MOST_FRAMES),
     )
     try:
-        content = encode(
-            episode._pictures(camera, size, np.arange(0, len(episode), skip)),
-            (episodes.fps or 10) / skip,
-            size,
-        )
+        stored = episode._pictures(camera, size, np.arange(0, len(episode), skip))
+        pictures, caption = _for_people(episodes, camera, stored)
+        content = encode(pictures, (episodes.fps or 10) / skip, size)
     except BadData as error:
         return paragraph(str(error)).html
-    return video(content, camera).html
+    return video(content, caption).html
 
 
 def _plots(episode: Episode) -> str:
@@ -96,22 +107,16 @@ def _first_frames(episodes: Episodes, camera: str) -> str:
         episodes[number] for number in np.unique(np.linspace(0, len(episodes) - 1, 6).astype(int))
     ]
     try:
-        strip = np.hstack(
-            [
-                np.pad(
-                    episode.frames(camera, [0], size)[0],
-                    [(0, 0), (0, 4), (0, 0)],
-                    constant_values=255,
-                )
-                for episode in chosen
-            ]
-        )
+        firsts = [episode.frames(camera, [0], size)[0] for episode in chosen]
     except BadData as error:
         return paragraph(str(error)).html
+    pictures, caption = _for_people(episodes, camera, firsts)
+    gap = [(0, 0), (0, 4), (0, 0)]
+    strip = np.hstack([np.pad(own, gap, constant_values=255) for own in pictures])
     Image.fromarray(strip[:, :-4]).save(png := io.BytesIO(), "PNG")
     starts = ", ".join(str(episode.id) for episode in chosen)
     return picture(
-        png.getvalue(), f"{camera} at the start of episode{'s' * (len(chosen) > 1)} {starts}", True
+        png.getvalue(), f"{caption} at the start of episode{'s' * (len(chosen) > 1)} {starts}", True
     ).html
 
 

@@ -9,12 +9,13 @@ __all__ = ['Mixture']
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import functional
+from torch import Tensor
 
 from ..base.errors import BadInput
 from ..base.files import digest
-from ..base.progress import shown
+from ..base.progress import note, shown
 from ..base.values import convert
 from .index import Ints
 from .weighted import Weighted
@@ -43,6 +44,7 @@ def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any
             {name: len(vector.labels) for name, vector in windows._columns.items()},
             same.format("columns"),
         ),
+        "the unit of depth": (windows.episodes.depth_units, "Leave the depth cameras out."),
         "a state": (
             "state" in windows._vectors,
             "Choose a state for each with open_dataset(path, state=...), or [] for none.",
@@ -63,6 +65,29 @@ def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any
     return traits
 
 # %% ../../nbs/data/mixtures.ipynb #862fcc36
+def _places(source: Windows, widest: Windows, what: str, pad: bool) -> list[int] | None:
+    """Where among the widest source's dimensions a source's belong, if their names say so."""
+    ours, theirs = source._vectors[what], widest._vectors[what]
+    if not (ours.is_named and theirs.is_named):
+        return None
+    if set(ours.labels) <= set(theirs.labels):
+        return sorted(map(theirs.labels.index, ours.labels))
+    shared = (label for label in ours.labels if label in theirs.labels)
+    if moved := [one for one in shared if ours.labels.index(one) != theirs.labels.index(one)]:
+        problem = (
+            f"The {what} of {shown(source.episodes.path)} has {moved[0]} in another place than "
+            f"that of {shown(widest.episodes.path)}, and not all their names match: "
+            f"{ours.labels} and {theirs.labels}."
+        )
+        if not pad:
+            raise BadInput(
+                f"{problem} Choose matching dimensions with open_dataset(path, {what}=[...]), or "
+                "keep each source's own order with Mixture(..., pad=True)."
+            )
+        note(f"Warning: {problem} Each keeps its own order.")
+    return None
+
+
 class Mixture(Weighted[Windows]):
     """Several `Windows` as one. A batch also has `source`, each sample's place in `sources`.
 
@@ -100,21 +125,37 @@ class Mixture(Weighted[Windows]):
                         f"{one} and {other} cannot be mixed. They differ in {name}: {value} and "
                         f"{traits[name][0]}. {remedy}"
                     )
-        self._widths = {
-            what: max(len(s._vectors[what].labels) for s in sources) for what in sources[0]._vectors
-        }
+        # For the state and the action, which of the batch's dimensions each source fills.
+        self._dims: dict[str, list[Tensor]] = {}
+        self._is_matched = False
+        for what in sources[0]._vectors:
+            self._match(what)
+
+    def _match(self, what: str) -> None:
+        widest = max(self.sources, key=lambda source: len(source._vectors[what].labels))
+        labels, self._dims[what] = widest._vectors[what].labels, []
+        for number, source in enumerate(self.sources):
+            usual = list(range(len(source._vectors[what].labels)))
+            if places := _places(source, widest, what, self._pad):
+                self.sources[number] = source._in_order(what, labels)
+                self._is_matched |= places != usual or self.sources[number] is not source
+            self._dims[what].append(torch.from_numpy(np.isin(range(len(labels)), places or usual)))
+
+    def _corrections(self) -> list[str]:
+        return ["the mixture now matches dimensions by their names"] * self._is_matched
 
     def _take_from(self, number: int, indices: Ints) -> dict[str, Any]:
         batch = super()._take_from(number, indices)
-        for what, widest in self._widths.items() if self._pad else ():
-            width = batch[what].shape[-1]
-            batch[what] = functional.pad(batch[what], (0, widest - width))
-            batch[f"{what}_dims"] = (torch.arange(widest) < width).expand(len(indices), -1)
+        for what, dims in self._dims.items() if self._pad else ():
+            padded = batch[what].new_zeros(*batch[what].shape[:-1], len(dims[number]))
+            padded[..., dims[number]] = batch[what]
+            batch |= {what: padded, f"{what}_dims": dims[number].expand(len(indices), -1)}
         return batch
 
     def digest(self) -> str:
         """Stands for the sources' content and their weights."""
-        return digest([source.digest() for source in self.sources], self.weights, self._pad)
+        dims = [torch.stack(own).tolist() for own in self._dims.values() if self._is_matched]
+        return digest([source.digest() for source in self.sources], self.weights, self._pad, *dims)
 
     def __repr__(self) -> str:
         return "\n".join(

@@ -18,14 +18,19 @@ from ..base.observing import note_opened
 from ..base.progress import note, shown
 from ..base.settings import data_places, is_hub_id
 from ..base.values import convert
-from .choosing import id_list
+from .choosing import chosen_ids, id_list, is_subset_name
 from .episodes import Episodes
 from .findings import BadData, Finding, failed_ids, ids_text, report
 from .hub import download, lerobot_home
-from .index import Ints
+from .index import FAILED, Ints
+from .instructions import USUAL
+from .rules import as_first_released
 from .sources import Source
 
 # %% ../../nbs/data/opening.ipynb #5be6b8e0
+_FAILED_EPISODES = "failed episodes"
+
+
 class NoDataset(BadInput, FileNotFoundError):
     """Nothing is at the path. A run that is reopened then says where it was started."""
 
@@ -70,6 +75,23 @@ def find_dataset(
     return root, {"hub_id": repository, "commit": root.name}
 
 # %% ../../nbs/data/opening.ipynb #19788031
+def _without_failed(found: Episodes, ids: Ints, asked: bool) -> tuple[Ints, list[Finding]]:
+    """Leave out what the dataset marks as failed, unless that was asked for or is all there is."""
+    if not len(failed := np.intersect1d(ids, found._index.subsets.get(FAILED, []))):
+        return ids, []
+    if asked or len(failed) == len(ids) or as_first_released():
+        problem = f"marked as failed, and {len(failed):,} of the {len(ids):,} in use."
+        remedy = "A policy would learn to fail. Leave them out with exclude='failed' (--exclude)."
+        if len(failed) == len(ids):
+            remedy = "A policy would learn to fail. For cloning, open the successful ones."
+    else:
+        problem = f"marked as failed, and left out. The other {len(ids) - len(failed):,} are used."
+        remedy = "To have them too, use episodes='all' (--episodes all)."
+        found._new_choices.append("episodes that are marked as failed are now left out")
+        ids = np.setdiff1d(ids, failed)
+    return ids, [Finding("warning", _FAILED_EPISODES, problem, remedy, failed.tolist())]
+
+
 def survey(
     path: Any,
     *,
@@ -79,8 +101,10 @@ def survey(
     **chosen: Any,
 ) -> tuple[Episodes, list[Finding]]:
     """The chosen episodes that have rows, the bad ones too, and the findings for the choice."""
-    wanted = None if episodes is None else id_list("episodes", episodes)
-    unwanted = id_list("exclude", [] if exclude is None else exclude)
+    wanted, unwanted = (
+        None if given is None or is_subset_name(given) else id_list(what, given)
+        for what, given in [("episodes", episodes), ("exclude", exclude)]
+    )
     root, origin = find_dataset(path, revision, wanted)
     note_opened(root)
     index = (source := Source(root)).index
@@ -98,6 +122,10 @@ def survey(
         )
         raise BadData(f"{shown(root)} has no readable episodes.\n{report(causes)}", causes)
     found = Episodes(source, **chosen)
+    if is_subset_name(episodes):
+        wanted = chosen_ids("episodes", episodes, index)
+    if unwanted is None:
+        unwanted = chosen_ids("exclude", [] if exclude is None else exclude, index)
     named = np.union1d(
         index.ids, np.array([n for f in index.findings for n in f.episodes], np.int64)
     )
@@ -114,9 +142,11 @@ def survey(
         raise BadInput(
             f"episodes and exclude leave none of the episodes of {shown(root)}. Choose others."
         )
+    asked = episodes in ("all", FAILED) if is_subset_name(episodes) else episodes is not None
+    ids, of_failures = _without_failed(found, ids, asked)
     found._positions, found._origin = np.flatnonzero(np.isin(index.ids, ids)), origin
     # A file whose episodes are unknown cannot be the place of chosen ones that were found.
-    return found, (unplaced if wanted is None else []) + found._findings(ids.tolist())
+    return found, (unplaced if wanted is None else []) + of_failures + found._findings(ids.tolist())
 
 # %% ../../nbs/data/opening.ipynb #23a90c8b
 def open_dataset(
@@ -128,6 +158,7 @@ def open_dataset(
     cameras: str | Sequence[str] | Mapping[str, str] | None = None,
     state: str | Sequence[str] | None = None,
     action: str | Sequence[str] | None = None,
+    instruction: str | None = None,
     fps: float | None = None,
     skip_bad: bool = False,
 ) -> Episodes:
@@ -136,10 +167,12 @@ def open_dataset(
     Args:
         path: a folder, an HDF5 file, or a Hugging Face id such as "lerobot/pusht".
         revision: a branch, tag or commit on the Hub.
-        episodes: only the episodes with these ids.
+        episodes: only the episodes with these ids, or one of the dataset's subsets: "valid".
+            Those that are marked as failed come only by id, or with "failed" or "all".
         exclude: all episodes but these.
         cameras: the cameras to use, by default all. A dict renames them: {"top": "cam_high"}.
         state, action: a column, or several to join. A column may be cut: "action[:7]".
+        instruction: the text column with the instructions.
         fps: the frame rate, if the dataset gives none or a wrong one.
         skip_bad: leave unreadable episodes out and list them in `skipped`, instead of raising.
     """
@@ -152,6 +185,7 @@ def open_dataset(
         cameras=cameras,
         state=state,
         action=action,
+        instruction=instruction,
         fps=fps,
     )
     errors = [finding for finding in findings if finding.level == "error"]
@@ -170,14 +204,28 @@ def open_dataset(
         note(
             f"Skipping {ids_text(bad) or 'some episodes'} of {shown(found.path)}.\n{report(errors)}"
         )
-    kinds = dict.fromkeys(finding.kind for finding in findings if finding.level == "warning")
-    if kinds and (told := (found._source.reader.stamp, *kinds)) not in _WARNED:
-        _WARNED.add(told)
-        note(
-            f"{shown(found.path)} opens with warnings ({', '.join(kinds)}). `robowb data check` or "
-            ".check() explains them."
-        )
+    _tell_once(found, findings, instruction is None)
     return found
+
+
+def _tell_once(found: Episodes, findings: Sequence[Finding], chose_instruction: bool) -> None:
+    """What was chosen for the user, and that there are warnings."""
+    place, warnings = shown(found.path), [f for f in findings if f.level == "warning"]
+    texts = [f"In {place}, {f} {f.remedy}" for f in warnings if f.kind == _FAILED_EPISODES]
+    if chose_instruction and found._instruction != USUAL:
+        texts.append(
+            f"The instructions of {place} come from {found._instruction}. To choose another text "
+            "column, use instruction=... (--instruction)."
+        )
+    if kinds := dict.fromkeys(f.kind for f in warnings if f.kind != _FAILED_EPISODES):
+        texts.append(
+            f"{place} opens with warnings ({', '.join(kinds)}). `robowb data check` or .check() "
+            "explains them."
+        )
+    for text in texts:
+        if (told := (found._source.reader.stamp, text)) not in _WARNED:
+            _WARNED.add(told)
+            note(text)
 
 
 _WARNED: set[tuple[str, ...]] = set()

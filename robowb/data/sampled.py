@@ -6,7 +6,8 @@
 __all__ = ['Sampled']
 
 # %% ../../nbs/data/sampled.ipynb #6cd6c9ab
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from .index import Ints
 from .order import stream
 
 # %% ../../nbs/data/sampled.ipynb #74813eb5
+if TYPE_CHECKING:
+    from robowb.data.normalizer import Normalizer
+
+
 def _one(value: Any) -> Any:
     return (
         {name: _one(part) for name, part in value.items()} if isinstance(value, dict) else value[0]
@@ -37,6 +42,18 @@ class Sampled:
 
     def _episodes(self) -> list[Episodes]:
         raise NotImplementedError
+
+    def _parts(self) -> Sequence["Sampled"]:
+        """The samples that these are made of, or else these."""
+        return [self]
+
+    def _own_scales(self) -> Mapping[str, "Normalizer"]:
+        """What scales a part's "state" and "action", if anything does."""
+        return {}
+
+    def _corrections(self) -> list[str]:
+        """How the samples differ from what release 0.1 made of the same episodes."""
+        return []
 
     def _ids(self) -> Any:
         """The episodes, as `split.json` lists them."""

@@ -25,7 +25,7 @@ from .digests import content_digest
 from .findings import BadData, Unreadable, reading
 from .index import READERS_REVISION, Index, IndexWriter, Ints
 from .limits import Allowance
-from .pictures import Picture, Size, resized
+from .pictures import Size, resized
 from .readers.reader import Reader
 
 # %% ../../nbs/data/sources.ipynb #7572690f
@@ -140,13 +140,13 @@ class Source:
             zip(files, counted(hashing, f"hashing {camera}", len(files), "file"), strict=True)
         )
         found = np.zeros(len(index.ids), np.uint64)
+        depth = [vars(index.depth[camera])] if camera in index.depth else []
         for position in positions:
             places = index.arrays[f"places/{camera}"][index.starts[position] :][
                 : index.lengths[position]
             ]
-            found[position] = int(
-                digest(contents[index.file(position, camera)], camera, places), 16
-            )
+            content = contents[index.file(position, camera)]
+            found[position] = int(digest(content, camera, places, *depth), 16)
         np.save(folder / "episodes.npy", found)
 
     def contents(self, camera: str) -> NDArray[np.uint64]:
@@ -160,18 +160,23 @@ class Source:
 
     def pictures(
         self, camera: str, position: int, steps: Ints | None = None, size: Size | None = None
-    ) -> Iterator[Picture]:
+    ) -> Iterator[NDArray[Any]]:
         """An episode's pictures at some of its steps, or at all. Rising steps are the fastest."""
         index, file = self.index, self.index.file(position, camera)
+        depth = index.depth.get(camera)
         steps = np.arange(index.lengths[position]) if steps is None else steps
         try:
             with reading(self.reader.root / file):
                 for place in index.arrays[f"places/{camera}"][
                     index.starts[position] + steps
                 ].tolist():
-                    yield resized(
-                        self.reader.picture(camera, file, place), size or index.cameras[camera]
-                    )
+                    picture = self.reader.picture(camera, file, place)
+                    if (picture.dtype == np.uint8) == bool(depth):
+                        raise Unreadable(
+                            f"has {camera} both as colour and as depth.", "Store it in one way."
+                        )
+                    picture = resized(picture, size or index.cameras[camera])
+                    yield depth.values(picture) if depth else picture
         except Unreadable as error:
             finding = error.finding(file, [index.ids[position]], camera)
             raise BadData(

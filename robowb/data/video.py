@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -27,6 +28,10 @@ from .pictures import Picture, Size
 # %% ../../nbs/data/video.ipynb #90c27979
 # FFmpeg's numbers for the colour matrices other than BT.601, which is the default.
 _OTHER_MATRICES = {1, 4, 7, 9, 10}
+
+
+def _is_deep_grey(pixels: av.VideoFormat) -> bool:
+    return len(pixels.components) == 1 and 8 < pixels.components[0].bits <= 16
 
 
 class Video:
@@ -59,8 +64,8 @@ class Video:
                 return frame if frame.pts == stamp else None
         return None
 
-    def picture(self, stamp: int, keyframe: int) -> Picture:
-        """The frame with a timestamp, given that of its keyframe."""
+    def picture(self, stamp: int, keyframe: int) -> NDArray[Any]:
+        """The frame with a timestamp, given that of its keyframe. Deep grey keeps its numbers."""
         last, self._last = self._last, None
         frame = self._decode_until(stamp) if last is not None and keyframe <= last < stamp else None
         # Some containers seek by the order of decoding, and land late. The start always works.
@@ -75,6 +80,10 @@ class Video:
                 "s."
             )
         self._last = stamp
+        if _is_deep_grey(frame.format):
+            plane, order = frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2"
+            lines = np.frombuffer(bytes(plane), order).reshape(frame.height, -1)
+            return lines[:, : frame.width, None]
         # PyAV applies a frame's matrix only if it is asked for another one.
         rgb = self._converter.reformat(
             frame,
@@ -128,6 +137,7 @@ class Probe:
     size: Size
     codec: str
     bits: int
+    is_depth: bool
 
     def nearest(self, seconds: NDArray[np.float64]) -> NDArray[np.int64]:
         """The frames nearest to some times. The end of the video gives the number of frames."""
@@ -176,6 +186,7 @@ def probe(path: Path) -> Probe:
             (context.height, context.width),
             context.codec.canonical_name,
             context.format.components[0].bits,
+            _is_deep_grey(context.format),
         )
 
 # %% ../../nbs/data/video.ipynb #81fe9425

@@ -83,5 +83,8 @@ class Weighted[Source: Sampled](Sampled):
     def _episodes(self) -> list[Episodes]:
         return [episodes for source in self.sources for episodes in source._episodes()]
 
+    def _parts(self) -> list[Sampled]:
+        return [part for source in self.sources for part in source._parts()]
+
     def _ids(self) -> list[Any]:
         return [source._ids() for source in self.sources]

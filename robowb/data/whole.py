@@ -20,6 +20,7 @@ from .frames import PIXELS_REVISION
 from .index import Ints
 from .pictures import Size
 from .sampled import Sampled
+from .windows import LATER_ACTIONS
 
 # %% ../../nbs/data/whole.ipynb #c3e83f05
 class WholeEpisodes(Sampled):
@@ -40,6 +41,7 @@ class WholeEpisodes(Sampled):
         size: Size,
     ) -> None:
         self.episodes, self.stride, self._action = episodes, stride, episodes._vector("action")
+        self._lag = episodes._action_lag()
         encoder, devices = frozen_copy(encoder), encoder_devices(None)
         self.features = Features(
             episodes, camera, size, encoder, encoder_digest(encoder), devices, every=stride
@@ -69,9 +71,8 @@ class WholeEpisodes(Sampled):
         features[valid] = self.features.take(positions[which], number * self.stride)
 
         which, number = valid[:, 1:].nonzero()
-        rows = (index.starts[positions[which]] + self.stride * number)[:, None] + np.arange(
-            self.stride
-        )
+        firsts = index.starts[positions[which]] + self.stride * number + self._lag
+        rows = firsts[:, None] + np.arange(self.stride)
         taken = self._action.take(index, rows).astype(np.float32)
         action = np.full((*valid[:, 1:].shape, *taken.shape[1:]), np.nan, np.float32)
         action[which, number] = taken
@@ -88,7 +89,10 @@ class WholeEpisodes(Sampled):
     def digest(self) -> str:
         """Stands for the samples' content, whether or not they are cached."""
         how = [PIXELS_REVISION, self.stride, self.features.size, self.features.weights]
-        return digest(self.episodes.digest(), how)
+        return digest(self.episodes.digest(), how + [self._lag] * self._lag)
+
+    def _corrections(self) -> list[str]:
+        return [LATER_ACTIONS] * self._lag
 
     def _episodes(self) -> list[Episodes]:
         return [self.episodes]

@@ -26,6 +26,7 @@ from .origins import from_live
 from .prepared import Prepared, explain_missing_data
 from .reopening import evaluate_checkpoint
 from .stored import restore_method
+from .upgrading import rules_of
 from ..runs.checkpoints import checkpoint_folder, checksums, damage, step_name
 from ..runs.folder import RunFolder
 
@@ -53,7 +54,7 @@ def _given(run: RunFolder, changes: Mapping[str, Any], live: Method | None) -> s
     """Stands for what every evaluation starts from: the data, and a live method's objects."""
     entry = run.manifest["method"]
     own = {name: value for name, value in changes.items() if name in entry["config"]}
-    with borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
+    with rules_of(run), borrowed_generators(), explain_missing_extras(), explain_missing_data(run):
         method = restore_method(run.path, entry, own, live)
         data = Prepared(method, for_training=False).contract()
     return digest(data, from_live(live).entry["digest"] if live else None)

@@ -20,6 +20,7 @@ from ..base.files import digest, plain
 from ..base.observing import Seen
 from ..base.secrets import anonymous
 from ..base.values import some
+from ..data.rules import FIRST_RULES
 from robowb.engine.inputs import (
     Contents,
     environment,
@@ -31,6 +32,7 @@ from robowb.engine.inputs import (
 from .options import OPTION_TYPES
 from .origins import Origin, with_files
 from .programs import module_names
+from .upgrading import since_first_release
 from robowb.runs.contract import (
     differences,
     names_file,
@@ -65,6 +67,7 @@ def siblings(files: set[str], samples: int) -> set[str]:
     return found if len(found) <= 16 * max(samples, len(files)) else set()
 
 # %% ../../nbs/engine/identity.ipynb #51bec134
+_OTHER_SCALES = "a dimension that hardly moves, or has far outliers, is now scaled with a floor"
 _OF_THE_METHOD = ("method.", "constant.", "code.", "compiled.")
 
 
@@ -90,6 +93,9 @@ class Evidence:
     """What the hooks use before step 1. `seen` and `sampled` are filled while they run."""
 
     probe: Callable[..., dict[str, Any]]
+    # How the data differs from what release 0.1 made of it, and whether the scales do.
+    corrections: list[str]
+    has_other_scales: bool
 
     def __init__(self, origin: Origin) -> None:
         self.origin, self.contents, self._began = origin, Contents(), time.time()
@@ -223,8 +229,17 @@ class ObservedExperiment(Experiment):
     def changes(self, run: RunFolder) -> dict[str, str]:
         """How the call differs from a stored run."""
         if (key := run.path / run.manifest["id"]) not in self._known:
-            self._known[key] = self._changes(run)
+            self._known[key] = self._with_upgrade(run.manifest, self._changes(run))
         return self._known[key]
+
+    def _with_upgrade(self, manifest: Mapping[str, Any], found: dict[str, str]) -> dict[str, str]:
+        """Add what an upgrade has changed. No digest shows other scales."""
+        of_data = any(name.startswith("data.") for name in found)
+        how = since_first_release(manifest, self.evidence.corrections * of_data)
+        is_early = manifest.get("data_rules", FIRST_RULES) == FIRST_RULES
+        if is_early and self.evidence.has_other_scales:
+            how = f"{how}; {_OTHER_SCALES}" if how else f"robowb has changed: {_OTHER_SCALES}"
+        return found | {"reading": how} if how else found
 
     def _changes(self, run: RunFolder) -> dict[str, str]:
         manifest, contract = run.manifest, dict(self.contract)

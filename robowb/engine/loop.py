@@ -51,7 +51,7 @@ class Loop:
         )
         self._at_the_end = contextlib.ExitStack()
         self._at_the_end.enter_context(self._state.borrowed())
-        with loading_beside_data(learner.model, training=True):
+        with loading_beside_data(learner.model):
             if task.start is not None:
                 folder, frozen = (
                     checkpoint_folder(task.path, task.start),

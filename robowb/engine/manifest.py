@@ -55,6 +55,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "parameters": call.record["parameters"] | origin.entry["config"] | options,
         "options": options,
         "contract": plan.contract,
+        "data_rules": plan.prepared.rules,
         "datasets": plan.prepared.datasets(),
         "samples": plan.prepared.about(plan.options.batch_size),
         "facts": plan.prepared.method.facts,

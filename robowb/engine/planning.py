@@ -36,6 +36,7 @@ from .options import OPTION_TYPES, Options, make_options, read_options
 from .origins import Origin, with_files
 from .prepared import Prepared, explain_missing_data
 from .probe import Probe, failed_probe, fix_weights
+from .scales import are_corrected
 from .state import load_state
 from .transfer import find_weights, take_weights
 from ..runs.branching import copy_up_to
@@ -192,6 +193,8 @@ def _identify(
             evidence.probe = lambda recipe=None: failure
         state.put_back(held)
         evidence.probe()
+    evidence.corrections = prepared.corrections()
+    evidence.has_other_scales = are_corrected(prepared, model)
     evidence.conclude(prepared.train.size, prepared.digested_paths(), out)
     return model, with_files(plain(contract)) | data | (
         {"frozen_weights": frozen} if frozen else {}

@@ -15,29 +15,54 @@ from ..base.errors import BadInput
 from ..base.files import digest, plain
 from ..data.episodes import noting_datasets
 from ..data.generators import seed_all
+from ..data.rules import current_rules
 from ..data.sampled import Sampled
 from ..data.threads import threads
 from .batches import Samples
 from .data_digests import samples_digest
+from .held_samples import episodes_in, held_samples
 from .method import Method
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 
 # %% ../../nbs/engine/prepared.ipynb #5e7461a7
+def _parts(data: Any) -> list[Sampled]:
+    return [part for own in held_samples(data) for part in own._parts()]
+
+
 class Prepared:
     """A copy of a method that has found its data. The user's own instance is left as it was."""
 
     def __init__(self, method: Method, for_training: bool = True) -> None:
         self.method = copy.copy(method)
         self.method._for_training = for_training
+        rules = current_rules()
+        rules.training, self.rules = [], rules.version
         with threads(1), noting_datasets() as self._opened:
             seed_all("prepare")
             self.method.facts = plain(self.method.prepare() or {})
             seed_all("train_data")
             self.train = Samples(self.method.train_data())
+            # From here on, all other windows are scaled as these are.
+            rules.training = self.training_parts = _parts(self.train.data)
             seed_all("validation_data")
             held_out = self.method.validation_data()
         self.validation = None if held_out is None else Samples(held_out, "validation_data")
+        if len(others := _parts(held_out)) == len(self.training_parts):
+            rules.partners = dict(zip(map(id, others), self.training_parts, strict=True))
+
+    def overlap(self) -> dict[str, int] | None:
+        """How many validation `episodes` are also trained on, and `of` how many, if any are."""
+        held_out = episodes_in(self.validation.data) if self.validation else set()
+        both = held_out and held_out & episodes_in(self.train.data)
+        return {"episodes": len(both), "of": len(held_out)} if both else None
+
+    def corrections(self) -> list[str]:
+        """How the data differs from what release 0.1 made of the same hooks."""
+        held = held_samples(self.data())
+        returned = [episodes for data in held for episodes in data._episodes()]
+        sources: list[Any] = [*returned, *held, *_parts(held), *([] if held else self._opened)]
+        return list(dict.fromkeys(text for own in sources for text in own._corrections()))
 
     def _sampled(self) -> dict[str, Sampled]:
         parts = {"train": self.train, "validation": self.validation}

@@ -21,11 +21,13 @@ from ..base.processes import repeating
 from ..base.progress import note
 from ..base.secrets import conceal
 from ..base.stopping import StopRequest
+from ..data.rules import LATEST_RULES
 from .buffers import looking_at
 from .learner import Learner, result_metrics
 from .method import Method
 from .method_state import MethodState
 from .saver import Saver
+from .scales import batch_scales
 from .state import Snapshot
 from .task import Task
 from .terms import Tally
@@ -61,6 +63,7 @@ class Recorder:
         self._about = {
             "parameters": parameters,
             "frozen_weights": task.contract.get("frozen_weights"),
+            "scales": batch_scales(learner.data),
         }
         self._spent = collections.Counter({phase: seconds.get(phase, 0.0) for phase in PHASES})
         self._began = time.monotonic() - seconds.get("total", 0.0)
@@ -257,7 +260,10 @@ class Recorder:
             "diverged": diverged,
             "seconds": self._seconds(),
             "peak_gpu_bytes": peak,
+            "rules": LATEST_RULES,
         }
+        if overlap := learner.data.overlap():
+            result["validation_overlap"] = overlap
         with looking_at(learner.model), observing(self.inputs.evaluation):
             own = learner.method.result_fields(learner.model, RunFolder(self.path), result)
         self.inputs.finish()

@@ -8,6 +8,7 @@ __all__ = ['EVALUATION_OPTIONS', 'load_model', 'evaluate_checkpoint']
 # %% ../../nbs/engine/reopening.ipynb #6849932d
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,6 +27,7 @@ from ..base.stopping import StopRequest
 from ..data.generators import borrowed_generators, seed_all
 from .capture import Capture
 from .devices import torch_settings
+from .held_samples import episodes_in
 from .learner import Learner, new_model, result_metrics
 from .method import Method
 from .method_state import MethodState
@@ -34,12 +36,14 @@ from .options import Options
 from .planning import options_for_machine
 from .prepared import Prepared, explain_missing_data
 from .ranks import Ranks
+from .scales import Scales, batch_scales, scaled_as_trained
 from .state import load_state, saved_method_state
 from .stored import restore_method
-from .transfer import loading_beside_data
+from .upgrading import rules_of, since_first_release
 from ..runs.checkpoints import find_checkpoint
 from ..runs.contract import differences
 from ..runs.folder import RunFolder
+from ..runs.overlap import overlap_text
 
 # %% ../../nbs/engine/reopening.ipynb #0e368361
 EVALUATION_OPTIONS = (
@@ -71,6 +75,7 @@ def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> n
     manifest, (_, folder) = run.manifest, find_checkpoint(run.path, step)
     note_opened(folder)
     with (
+        rules_of(run),
         borrowed_generators(),
         explain_missing_extras(),
         explain_missing_data(run),
@@ -96,14 +101,17 @@ def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> n
     return as_loaded(model.cpu())
 
 
-def _warn_of_seen_episodes(run: RunFolder, prepared: Prepared) -> None:
-    """Another split of the same dataset holds out episodes that the run was trained on."""
+def _seen_episodes(run: RunFolder, prepared: Prepared) -> dict[str, int] | None:
+    """The validation episodes that the run was trained on, which another split can bring about."""
     places = [
         {record["path"] for record in records}
         for records in (run.manifest["datasets"], prepared.datasets())
     ]
-    if places[0] != places[1] or not (file := run.path / "split.json").exists():
-        return
+    if places[0] != places[1]:
+        return None
+    # Two datasets have the same ids.
+    if not (file := run.path / "split.json").exists() or _are_apart(prepared):
+        return prepared.overlap()
     trained, held_out = (
         {(path[:-1], one) for path, one in pytree.tree_flatten_with_path(plain(ids))[0]}
         for ids in (
@@ -111,11 +119,28 @@ def _warn_of_seen_episodes(run: RunFolder, prepared: Prepared) -> None:
             (prepared.split() or {}).get("validation", []),
         )
     )
-    if seen := len(trained & held_out):
-        note(
-            f"Warning: the run was trained on {seen:,} of these {len(held_out):,} held-out "
-            "episodes, so the figures flatter it. Leave out the parameter that changes the split."
-        )
+    seen = len(trained & held_out)
+    return {"episodes": seen, "of": len(held_out)} if seen else prepared.overlap()
+
+
+def _are_apart(prepared: Prepared) -> bool:
+    """Whether training and validation are known to come from different datasets."""
+    places = [{path for path, _ in episodes_in(data)} for data in prepared.data()]
+    return len(places) == 2 and all(places) and places[0].isdisjoint(places[1])
+
+
+def _scales_from_data(run: RunFolder, prepared: Prepared, live: Method | None) -> Scales:
+    """The scales of the data that a run was trained on, if that is still to be had."""
+
+    def is_the_runs(own: Prepared) -> bool:
+        return bool(own.contract()[key := "data.train_digest"] == run.manifest["contract"][key])
+
+    if is_the_runs(prepared):
+        return batch_scales(prepared)
+    with contextlib.suppress(BadInput, FileNotFoundError), rules_of(run):
+        original = Prepared(restore_method(run.path, run.manifest["method"], {}, live), False)
+        return batch_scales(original) if is_the_runs(original) else []
+    return []
 
 
 def evaluate_checkpoint(
@@ -143,6 +168,7 @@ def evaluate_checkpoint(
 
     restored = Capture(live).networks_restored() if live else contextlib.nullcontext()
     with (
+        rules_of(run),
         borrowed_generators(),
         explain_missing_extras(),
         _explain_secrets(run),
@@ -153,24 +179,32 @@ def evaluate_checkpoint(
         with explain_missing_data(run):
             prepared = Prepared(restore_method(run.path, manifest["method"], own, live), False)
         facts = differences(anonymous(manifest["facts"]), anonymous(prepared.method.facts))
+        upgraded = since_first_release(manifest, prepared.corrections())
         if facts:
             raise BadInput(
                 f"The run was trained on data with another {' and '.join(facts)}, so its model "
                 "does not fit. Evaluate it on such data, and leave out any parameter that changes "
-                "that."
+                f"that.{upgraded and f' {upgraded}.'}"
             )
-        _warn_of_seen_episodes(run, prepared)
+        if upgraded:
+            note(f"Warning: since this run was trained, {upgraded}.")
+        if overlap := _seen_episodes(run, prepared):
+            note(
+                f"Warning: {overlap_text(overlap)}. Leave out any parameter that changes the split."
+            )
         learner = Learner(prepared, options, Ranks(device), training=False)
-        with loading_beside_data(learner.model, training=False):
-            about = load_state(folder, learner.model)
-        state = MethodState(
-            prepared.method, learner.model, manifest["contract"], data=prepared.data()
-        )
-        held = state.hold()
-        try:
-            state.load(saved_method_state(folder, about), device)
-            validation = learner.validate(step, StopRequest())
-            evaluation = learner.evaluate(step, True, media, StopRequest())
-        finally:
-            state.put_back(held)
-    return {"step": step, "metrics": result_metrics(validation, evaluation)}
+        load = functools.partial(load_state, folder, learner.model)
+        again = functools.partial(_scales_from_data, run, prepared, live)
+        with scaled_as_trained(prepared, learner.model, load, again) as about:
+            state = MethodState(
+                prepared.method, learner.model, manifest["contract"], data=prepared.data()
+            )
+            held = state.hold()
+            try:
+                state.load(saved_method_state(folder, about), device)
+                validation = learner.validate(step, StopRequest())
+                evaluation = learner.evaluate(step, True, media, StopRequest())
+            finally:
+                state.put_back(held)
+    marks = {"validation_overlap": overlap} if overlap else {}
+    return {"step": step, "metrics": result_metrics(validation, evaluation), **marks}

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..base.errors import BadInput, Stopped
 from ..base.extras import explain_missing_extras
-from ..base.files import write_atomic
+from ..base.files import absolute, write_atomic
 from ..base.job import current_job, tell
 from ..base.processes import cores
 from ..base.progress import note, shown
@@ -40,12 +40,14 @@ from .ranks import Ranks
 from .shipping import Parcel, pack
 from .task import Task
 from .transfer import describe_keys
+from .upgrading import rules_for
 from ..runs.checkpoints import find_checkpoint, keep_newest, last_saved_step, pointed_at
 from ..runs.folder import RunFolder, record_end, write_status
 from ..runs.following import Watcher
 from ..runs.launches import changes_text, describing_files
 from ..runs.lock import hold, stop_requested
 from ..runs.metrics import sort_lines
+from ..runs.overlap import overlap_of, overlap_text
 from ..runs.placing import move_aside, stored_run
 from ..runs.recovery import mend_metrics, rewind
 
@@ -62,6 +64,8 @@ def _announce(run: RunFolder, plan: Plan) -> None:
         else f"Training into {shown(run)}."
     )
     _mention_changes(run.manifest)
+    if overlap := plan.prepared.overlap():
+        note(f"Warning: {overlap_text(overlap)}. Take both from one episodes.split().")
     ranks, threads = (plan.options.nproc or 1) // plan.options.nodes, plan.options.threads or 1
     if threads > (fitting := max(1, cores() // ranks)):
         note(
@@ -108,6 +112,8 @@ def _show_finished(plan: Plan) -> None:
                 note(f"Removed {older}, because keep_last is {keep_last}.")
     tell("run", path=path)
     note(f"{shown(path)} is already finished. To train it again, set restart to true.")
+    if overlap := overlap_of(RunFolder(path)):
+        note(f"Warning: {overlap}.")
     if plan.options.profile:
         note("It has no step left to profile. Raise steps for that.")
     _mention_changes(plan.earlier)
@@ -176,7 +182,9 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
     tell("secrets", known=known_secrets(vars(sys.modules["__main__"])))
     # Under the command, a second Ctrl-C is the command's to answer.
     signals = stop_on_signals(second_leaves=current_job() is None)
-    with borrowed_generators(), explain_missing_extras(), signals as stop:
+    out = absolute(call.options["out"]) if "out" in call.options else None
+    rules = rules_for(out, bool(call.options.get("restart")))
+    with rules, borrowed_generators(), explain_missing_extras(), signals as stop:
         try:
             with stop.interruptible():
                 plan = make_plan(origin, call.options, call.resumed)

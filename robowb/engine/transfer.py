@@ -83,11 +83,11 @@ def take_weights(model: nn.Module, source: Path) -> dict[str, list[str]]:
 
 
 @contextlib.contextmanager
-def loading_beside_data(model: nn.Module, training: bool) -> Iterator[None]:
-    """Around loading weights that may come from other data than the batches do.
+def loading_beside_data(model: nn.Module) -> Iterator[None]:
+    """Around loading weights to train on, which may come from other data than the batches do.
 
-    Batches are scaled by the present data's statistics. A model that trains on them must restore
-    with the same, so it keeps those. One that is only evaluated keeps what it was trained with.
+    Training batches are scaled by the present data's statistics. The model must restore with the
+    same, so it keeps those.
     """
     held = {
         name: part
@@ -101,17 +101,12 @@ def loading_beside_data(model: nn.Module, training: bool) -> Iterator[None]:
         for name, part in held.items()
         if not all(torch.allclose(v, present[name][k]) for k, v in part.state_dict().items())
     ]
-    for name in changed if training else ():
+    for name in changed:
         held[name].load_state_dict(present[name])
     if changed:
-        outcome = (
-            "The model now has this data's, as the batches do."
-            if training
-            else "Batches are scaled by this data's, so losses do not show that difference."
-        )
         note(
             f"Warning: {', '.join(changed)} was saved with other statistics than this data has. "
-            f"{outcome}"
+            "The model now has this data's, as the batches do."
         )
 
 

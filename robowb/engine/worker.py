@@ -61,9 +61,12 @@ def _train(
     from robowb.engine.loop import Loop
     from robowb.engine.prepared import Prepared
     from robowb.engine.ranks import Ranks
+    from robowb.engine.upgrading import rules_of
+    from robowb.runs.folder import RunFolder
 
     options = task.options
-    with torch_settings(options, int(os.environ["LOCAL_RANK"])) as device:
+    rules = rules_of(RunFolder(task.path))
+    with rules, torch_settings(options, int(os.environ["LOCAL_RANK"])) as device:
         prepared = Prepared(method)
         prepared.check_same(task.contract, options.allow_change or [])
         pulse.meet()

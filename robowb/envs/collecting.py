@@ -59,8 +59,6 @@ def _recipe(
             "lerobot), or leave codec out."
         )
     to, chosen = check_format(to, codec, ["hdf5", "lerobot"])
-    # Lossless unless the user chooses, so that training sees the pictures that a rollout will.
-    chosen = "png" if to == "lerobot" and not codec else chosen
     if to == "lerobot":
         check_for_lerobot(env.fps, {name: env._shape(name)[:2] for name in env.cameras}, chosen)
     versions = {f"{name} version": importlib.metadata.version(name) for name in env.packages}

@@ -195,6 +195,11 @@ class Team:
             dict.fromkeys(self._places, shared), lambda job: ("play", job, script, pieces), on_end
         )
 
+    def replay(self, trial: Trial) -> Waiting:
+        """Repeat a trial's actions. It gets the outcome and the trace that they have this time."""
+        queue = collections.deque([[trial]])
+        return self._ask({self._places[0]: queue}, lambda job: ("replay", job))
+
     def film(self, trial: Trial) -> Waiting:
         """Repeat a trial's actions. It gets its video, and the outcome that they have this time."""
         return self._ask({self._places[0]: collections.deque([[trial]])}, lambda job: ("film", job))

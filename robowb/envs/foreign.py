@@ -7,7 +7,9 @@ __all__ = ['Foreign']
 
 # %% ../../nbs/envs/foreign.ipynb #147c3e5c
 import math
+import sys
 import traceback
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -39,9 +41,33 @@ def _is_picture(space: spaces.Space[Any]) -> bool:
     return (
         isinstance(space, spaces.Box)
         and space.dtype == np.uint8
-        and len(space.shape) == 3
-        and bool({space.shape[0], space.shape[2]} & {1, 3})
+        and (len(space.shape) == 3 or (len(space.shape) == 4 and space.shape[0] == 1))
+        and bool({space.shape[-3], space.shape[-1]} & {1, 3})
     )
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _as_numpy(value: Any) -> Any:
+    if not _is_tensor(value):
+        return value
+    is_narrow = value.is_floating_point() and value.element_size() < 4
+    return (value.float() if is_narrow else value).detach().cpu().numpy()
+
+
+def _flag(value: Any, where: str) -> bool:
+    """One true or false value. robomimic gives a dict of them, whose "task" is the whole task's."""
+    if isinstance(value, Mapping) and "task" in value:
+        return _flag(value["task"], where)
+    flags = np.ravel(_as_numpy(value) if np.isscalar(value) or hasattr(value, "shape") else [])
+    if flags.size != 1 or flags.dtype.kind not in "biuf" or flags[0] not in (0, 1):
+        raise BadInput(
+            f"{where} is {value!r:.60}, which is no flag. Give True or False, or 1 or 0: for a "
+            "score, compare it with your threshold."
+        )
+    return bool(flags[0])
 
 
 class Foreign(Simulator):
@@ -124,6 +150,7 @@ class Foreign(Simulator):
             self.inner.close()
             self.inner = self._make()
         self._used, self._return, self._judges = True, 0.0, False
+        self.trace = 0
         with global_generators(self.episode_seed, 0):
             returned = self.inner.reset(seed=self.episode_seed, options=options.get("options"))
         self._see(self._as_promised("reset", returned, "observation, info")[0])
@@ -143,9 +170,9 @@ class Foreign(Simulator):
     def _see(self, observation: Any) -> None:
         self._seen = observation
         for keys, space in self._spaces.items():
-            if isinstance(space, spaces.Box) and np.size(part := self._part(keys)) != math.prod(
-                space.shape
-            ):
+            part = self._part(keys)
+            self._add_to_trace(part)
+            if isinstance(space, spaces.Box) and np.size(part) != math.prod(space.shape):
                 raise BadInput(
                     f"{self.name} gave an observation of the shape {list(np.shape(part))}, where "
                     f"its observation_space says {list(space.shape)}. Make them agree."
@@ -154,21 +181,40 @@ class Foreign(Simulator):
             text for keys in self._texts if isinstance(text := self._part(keys), str)
         )
 
-    def _part(self, keys: Keys) -> Any:
+    def _add_to_trace(self, value: Any) -> None:
+        content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+        self.trace = zlib.crc32(content, self.trace or 0)
+
+    def _raw_part(self, keys: Keys) -> Any:
         part = self._seen
         for key in keys:
             part = part[key]
         return part
 
+    def _part(self, keys: Keys) -> Any:
+        return _as_numpy(self._raw_part(keys))
+
+    def _as_it_takes(self, action: Any) -> Any:
+        """An action for `step`: a tensor on the observation's device, if that is a tensor."""
+        for part in filter(_is_tensor, map(self._raw_part, self._spaces)):
+            return sys.modules["torch"].tensor(action, device=part.device)
+        return action[()] if action.ndim == 0 else action
+
     def _advance(self, action: Any) -> Effect:
         with global_generators(self.episode_seed, self.steps):
-            returned = self.inner.step(action[()] if action.ndim == 0 else action)
+            returned = self.inner.step(self._as_it_takes(action))
         observation, reward, terminated, truncated, info = self._as_promised(
             "step", returned, "observation, reward, terminated, truncated, info"
         )
         self._see(observation)
-        self._return += float(reward)
-        flags = [bool(info[key]) for key in ("success", "is_success") if key in info]
+        reward = float(np.asarray(_as_numpy(reward)).item())
+        self._return += reward
+        flags = [
+            _flag(info[key], f"info[{key!r}] of {self.name}")
+            for key in ("success", "is_success")
+            if key in info
+        ]
+        self._add_to_trace((reward, flags))
         self._judges |= bool(flags)
         if not self._judges and self._threshold is not None:
             # Rewards may be negative, so only the whole return counts.
@@ -177,7 +223,7 @@ class Foreign(Simulator):
                 and self._return >= self._threshold
             ]
         return Effect(
-            float(reward),
+            reward,
             any(flags) if flags or self._judges else None,
             bool(terminated),
             bool(truncated),
@@ -191,7 +237,7 @@ class Foreign(Simulator):
         return {"state": np.concatenate(parts)} if parts else {}
 
     def _channels_last(self, camera: str, picture: Any) -> Picture:
-        picture = np.reshape(picture, self._spaces[self._cameras[camera]].shape or ())
+        picture = np.reshape(picture, (self._spaces[self._cameras[camera]].shape or ())[-3:])
         picture = picture if picture.shape[2] in (1, 3) else np.moveaxis(picture, 0, 2)
         return np.array(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8, order="C")
 
@@ -206,7 +252,7 @@ class Foreign(Simulator):
     def _expert(self) -> Any:
         try:
             with global_generators(self.episode_seed, self.steps):
-                return self._policy and self._policy(self._seen)
+                return self._policy and _as_numpy(self._policy(self._seen))
         except Exception:
             raise RunFailed(
                 f"The expert of {self.name} failed:\n{traceback.format_exc()}"
@@ -220,7 +266,8 @@ class Foreign(Simulator):
         """What the environment renders, or else its first camera."""
         if self.inner.render_mode == "rgb_array":
             before_drawing()
-            return np.asarray(self.inner.render(), np.uint8)
+            picture = np.asarray(_as_numpy(self.inner.render()), np.uint8)
+            return picture[0] if picture.ndim == 4 else picture
         if not self.cameras:
             raise NothingToFilm(
                 f"{self.name} draws no pictures. Make it with render_mode='rgb_array'."

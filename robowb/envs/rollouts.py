@@ -27,6 +27,7 @@ from .crew import Crew, Team, Waiting, own_cores
 from .foreign import Foreign
 from .making import explaining_keywords, simulator
 from .policies import Driver, Policy, in_eval_mode
+from .repeats import are_repeats
 from .scripts import Script, ScriptName
 from .seeds import CURVE_SEEDS, FINAL_SEEDS
 from .simulator import NothingToFilm, Simulator
@@ -163,7 +164,7 @@ def _suspicions(played: Mapping[str, Sequence[Trial]]) -> list[str]:
 
 
 def _row(trial: Trial) -> dict[str, Any]:
-    success = trial.outcome == "success" if trial.outcome in JUDGED else None
+    success = None if trial.outcome == "unscored" else trial.outcome == "success"
     found = {
         "episode": trial.number,
         "seed": trial.seed,
@@ -399,6 +400,7 @@ def roll_out(
         played = match.play(players, batch_size)
         known |= {label: played[label] for label in names if label in played}
         played |= {label: known[label] for label in names}
+        repeated = {label: are_repeats(own, crew) for label, own in played.items()}
         filmed = next(iter([*policies, *reversed(names)]))
         films = {
             (filmed, number): film for number, film in match.film(played[filmed], videos).items()
@@ -412,7 +414,7 @@ def roll_out(
     }
     rollouts = Rollouts(
         [
-            {"policy": label, **_row(trial), **about}
+            {"policy": label, **_row(trial), **about, "repeated": repeated[label]}
             for label in [*policies, *names]
             for trial in played[label]
         ],

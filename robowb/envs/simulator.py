@@ -79,6 +79,8 @@ class Simulator(gymnasium.Env[Observation, Any]):
     has_expert = True
     #: Whether anybody will look at the pictures of the next episode.
     watched = True
+    #: A checksum of all that the episode has shown so far, if it is not known to obey its seed.
+    trace: int | None = None
     recipe: "functools.partial[Self]"
     options: dict[str, Any]
 

@@ -47,6 +47,9 @@ class Trial:
     error: str | None = None
     video: bytes | None = None
     began_with: bytes | None = None
+    # The simulator's `trace`, at the start and now.
+    first_trace: int | None = None
+    trace: int | None = None
 
 
 def _outcome(effect: Effect) -> str | None:
@@ -86,7 +89,7 @@ class Stage:
         self._batched = False
 
     def answer(self, request: str, *arguments: Any) -> Changes:
-        """Carry out `begin`, `step`, `play` or `film`."""
+        """Carry out `begin`, `step`, `play`, `replay` or `film`."""
         self._changes = {}
         getattr(self, request)(*arguments)
         self._mark(NOBODY, 0)
@@ -135,15 +138,16 @@ class Stage:
                 if env.batched
                 else b"".join(values.tobytes() for values in env._vectors().values())
             )
-            self._change(trial, task=env.task, began_with=first)
+            self._change(trial, task=env.task, began_with=first, first_trace=env.trace)
 
     def _advance(self, numbers: Sequence[int], actions: Sequence[Any]) -> list[Effect]:
         trials, envs = zip(*(self._running[number] for number in numbers), strict=True)
         self._enter(numbers)
         effects: list[Effect] = envs[0].step_all(envs, actions)
-        for trial, effect in zip(trials, effects, strict=True):
+        for trial, env, effect in zip(trials, envs, effects, strict=True):
             self._change(
                 trial,
+                trace=env.trace,
                 reward=trial.reward + effect.reward,
                 steps=trial.steps + 1,
                 outcome=_outcome(effect),
@@ -240,6 +244,18 @@ class Stage:
                 )
                 if script.noise:
                     one.rows[-1]["clean_action"] = one.env.legal(one.wish)
+
+    def replay(self, trials: Sequence[Trial]) -> None:
+        """Repeat an episode's actions, without looking."""
+        (given,) = trials
+        self._open(given, watched=False)
+        for action in given.actions:
+            if self._going([given.number]):
+                with self._blaming([given.number]):
+                    self._advance([given.number], [action])
+        if self._going([given.number]):
+            self._change(self._running[given.number][0], outcome="unfinished")
+            self._going([given.number])
 
     def film(self, trials: Sequence[Trial]) -> None:
         """Repeat an episode's actions, and make a video of it at the simulator's own pace."""

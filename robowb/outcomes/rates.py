@@ -21,6 +21,8 @@ class Interval(NamedTuple):
 
     def percent(self) -> str:
         """Such as `92.0% [81, 97]`."""
+        if math.isnan(self.low):
+            return f"{self.value:.1%}"
         return f"{self.value:.1%} [{100 * self.low:.0f}, {100 * self.high:.0f}]"
 
 

@@ -21,7 +21,7 @@ from ..base.errors import BadInput, check_names
 from ..base.files import Damaged, absolute, check_writable, to_json, write_atomic
 from ..base.progress import note, shown
 from ..base.values import last_line, several
-from .names import CONTROLS, rate_text
+from .names import CONTROLS, REPEATED, rate_text
 from .rates import Interval, Paired, paired, success_interval
 
 # %% ../../nbs/outcomes/rollouts.ipynb #ad6591cd
@@ -42,16 +42,28 @@ COLUMNS = (
     "options",
     "seeds",
     "name",
+    "repeated",
 )
 type Row = Mapping[str, Any]
 
 
+def _are_scored(rows: Sequence[Row]) -> bool:
+    return {row["outcome"] for row in rows} - {*ERRORS} != {"unscored"}
+
+
+def _are_repeated(rows: Sequence[Row]) -> bool:
+    return all(row.get("repeated") for row in rows)
+
+
+def _crashes(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row["outcome"] in ERRORS]
+
+
 def _rate(rows: Sequence[Row]) -> tuple[int, int, Interval]:
-    count, judged = (
-        sum(row["outcome"] == "success" for row in rows),
-        sum(row["outcome"] in JUDGED for row in rows),
-    )
-    return count, judged, success_interval(count / max(1, judged), judged)
+    count = sum(row["outcome"] == "success" for row in rows)
+    if _are_repeated(rows):
+        return count, len(rows), Interval(count / len(rows), math.nan, math.nan)
+    return count, len(rows), success_interval(count / len(rows), len(rows))
 
 
 def _mean(rows: Sequence[Row], column: str) -> float:
@@ -63,17 +75,17 @@ def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
     mine, theirs = (
         {(row["env"], row["seed"], row["start"]): row for row in rows} for rows in (first, second)
     )
-    both = [
-        (row, theirs[key])
-        for key, row in mine.items()
-        if key in theirs and {row["outcome"], theirs[key]["outcome"]} <= {*JUDGED}
-    ]
     if mine.keys() != theirs.keys():
         raise BadInput(
             "A paired test needs the same episodes, and these differ in their simulator, seeds or "
             "starts. Play both in one roll_out."
         )
-    return paired([row["success"] for row, _ in both], [row["success"] for _, row in both])
+    if not _are_scored([*first, *second]):
+        return paired([], [])
+    found = paired(*([own[key]["outcome"] == "success" for key in mine] for own in (mine, theirs)))
+    if _are_repeated([*first, *second]):
+        return found._replace(low=math.nan, high=math.nan, p=math.nan)
+    return found
 
 
 class Rollouts:
@@ -105,28 +117,28 @@ class Rollouts:
 
     @property
     def _scored(self) -> bool:
-        return any(row["outcome"] != "unscored" for row in self._rows)
+        return _are_scored(self._rows)
 
     @property
     def metrics(self) -> dict[str, float]:
         """Flat numbers for `evaluate` to return. All but the first policy's start with its name."""
         found: dict[str, float] = {}
         for policy, rows in self._by_policy.items():
-            (count, judged, (rate, low, high)), errors = (
-                _rate(rows),
-                sum(row["outcome"] in ERRORS for row in rows),
-            )
+            count, episodes, (rate, low, high) = _rate(rows)
+            errors = len(_crashes(rows))
             own = {
                 "success": rate,
                 "success_count": count,
-                "success_episodes": judged,
+                "success_episodes": episodes,
                 "success_low": low,
                 "success_high": high,
                 "success_errors": errors,
             }
             if self._first and policy != self._first:
                 own["success_p"] = self.compare(policy).p
-            own = (own if self._scored else {}) | {
+            if not self._scored:
+                own = {"mean_return_errors": errors} if errors else {}
+            own |= {
                 "mean_return": _mean(rows, "return"),
                 "mean_length": _mean(rows, "steps"),
             }
@@ -179,13 +191,15 @@ class Rollouts:
 
     def _line(self, policy: str) -> dict[str, Any]:
         rows = self._by_policy[policy]
-        count, judged, (_, low, high) = _rate(rows)
+        count, episodes, (_, low, high) = _rate(rows)
         line: dict[str, Any] = {"policy": CONTROLS.get(policy, policy)}
         if self._scored:
-            line["success"] = rate_text(count, judged, low, high)
+            line["success"] = rate_text(count, episodes, low, high).removesuffix(f": {REPEATED}")
+        if _crashes(self._rows):
+            line["crashed or hung"] = len(_crashes(rows))
         if self._scored and self._first and len(self._by_policy) > 1:
             lead = self.compare(policy)
-            tested = policy != self._first and lead.episodes
+            tested = policy != self._first and not math.isnan(lead.p)
             line[f"lead of {self._first}"] = (
                 f"{100 * lead.difference:+.0f} [{100 * lead.low:+.0f}, {100 * lead.high:+.0f}]"
                 if tested
@@ -195,20 +209,26 @@ class Rollouts:
         return line | {"return": _mean(rows, "return"), "steps": _mean(rows, "steps")}
 
     def _warnings(self) -> list[str]:
-        """What is to be said of each policy whose simulator broke."""
-        texts = []
+        """What is to be said of each policy whose simulator broke, and of identical episodes."""
+        texts, repeated = [], []
+        counted = "count as not solved" if self._scored else "are not in the mean return"
         for policy, rows in self._by_policy.items():
-            if broken := [row for row in rows if row["outcome"] in ERRORS]:
-                count, first = _rate(rows)[0], broken[0]
+            label = CONTROLS.get(policy, policy)
+            repeated += [label] * _are_repeated(rows)
+            if broken := _crashes(rows):
+                first = broken[0]
                 texts.append(
-                    f"{CONTROLS.get(policy, policy)}: the simulator crashed or hung in "
-                    f"{len(broken)} of {several(len(rows), 'episode')}, which are left out. With "
-                    f"them, the rate could be {count / len(rows):.1%} to "
-                    f"{(count + len(broken)) / len(rows):.1%}. Seed {first['seed']} "
+                    f"{label}: the simulator crashed or hung in {len(broken)} of "
+                    f"{several(len(rows), 'episode')}, which {counted}. Seed {first['seed']} "
                     f"{first['outcome']} after {several(first['steps'], 'step')}: "
-                    f"{last_line(first['error'])}\n"
-                    "The rows' column `error` has each in full."
+                    f"{last_line(first['error'])}\nThe rows' column `error` has each in full."
                 )
+        if repeated:
+            texts.append(
+                f"{', '.join(repeated)}: {REPEATED}. They are one trial, and get no interval. To "
+                "vary the start, call super().reset(seed=seed) in reset and draw from "
+                "self.np_random, or give different `starts`."
+            )
         return texts
 
     def table(self) -> Shown:
@@ -240,18 +260,13 @@ class Rollouts:
         figure, (axis,) = panels(1, size=(6.4, 0.7 + 0.42 * len(self._by_policy)))
         labels = []
         for place, (policy, rows) in enumerate(self._by_policy.items()):
-            count, judged, (rate, low, high) = _rate(rows)
+            count, episodes, (rate, low, high) = _rate(rows)
             colour = "#999999" if policy in CONTROLS else COLOURS[place % len(COLOURS)]
-            if judged:
-                axis.barh(
-                    place,
-                    100 * rate,
-                    0.7,
-                    xerr=[[100 * (rate - low)], [100 * (high - rate)]],
-                    color=colour,
-                    capsize=3,
-                )
-            labels.append(literal(f"{CONTROLS.get(policy, policy)} ({count}/{judged})"))
+            bounds = None if math.isnan(low) else [[100 * (rate - low)], [100 * (high - rate)]]
+            axis.barh(place, 100 * rate, 0.7, xerr=bounds, color=colour, capsize=3)
+            about = [f"{count}/{episodes}", *["identical"] * _are_repeated(rows)]
+            about += [f"{len(broken)} crashed"] if (broken := _crashes(rows)) else []
+            labels.append(literal(f"{CONTROLS.get(policy, policy)} ({', '.join(about)})"))
         axis.set_yticks(range(len(labels)), labels)
         axis.set(
             xlim=(0, 102),
@@ -319,6 +334,7 @@ class Rollouts:
             stored = [json.loads(line) for line in path.read_bytes().splitlines()]
             if stored[0]["format"] > ROLLOUTS_FORMAT:
                 raise BadInput(f"A later robowb wrote {path}. Upgrade robowb to open it.")
+            stored = [{"repeated": False} | row for row in stored]
             rows = [{name: row[name] for name in COLUMNS} for row in stored]
             films = {
                 (row["policy"], row["episode"]): path.with_name(row["video"])

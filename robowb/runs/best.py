@@ -53,11 +53,6 @@ class Best:
                 f"{advice}"
             )
         value = metrics.get(self._name, math.nan)
-        if errors := metrics.get(f"{self._name}_errors"):
-            # One success among many crashes must not win, so take the least that the rate could be.
-            value = metrics.get(f"{self._name}_count", math.nan) / (
-                metrics.get(f"{self._name}_episodes", 0) + errors
-            )
         if not math.isfinite(value) or self._sign * value < self._score:
             return None
         self.step, self._score = step, self._sign * value

@@ -117,7 +117,11 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[st
 
 
 #: Differences that have no field, with the kinds of change that allow them too.
-OBSERVED = {"files": ["data", "frozen_weights"], "loss": ["data", "code", "constant"]}
+OBSERVED = {
+    "files": ["data", "frozen_weights"],
+    "loss": ["data", "code", "constant"],
+    "reading": ["data"],
+}
 
 
 def spellings(field: str) -> set[str]:

@@ -146,7 +146,8 @@ def automatic_folder(runs_dir: Path, name: str, wanted: Experiment) -> Path:
         listed = ", ".join(changed[:6] or ["steps"]) + (" and more" if changed[6:] else "")
         advice = ""
         if observed := [how for k, how in wanted.changes(latest).items() if k in OBSERVED]:
-            advice = f" {observed[0][0].upper()}{observed[0][1:]}."
+            first = observed[0]
+            advice = f" {first if first.startswith('robowb') else first[0].upper() + first[1:]}."
         if not changed and (history := list(unasked(latest))):
             listed, advice = "its history", f" To continue that one, keep allow_change={history}."
         if changed == ["shards"] and "shards" in wanted.left_open:

@@ -7,6 +7,7 @@ __all__ = ['LeRobotReader']
 
 # %% ../../../nbs/data/readers/lerobot.ipynb #a09b635a
 import collections
+import contextlib
 import math
 import re
 from pathlib import Path
@@ -139,6 +140,21 @@ def _compare_features(meta: Metadata, index: IndexWriter, rows: Rows) -> None:
             index.warn("wrong metadata", problem, CORRECT, file="meta/info.json", key=name)
 
 # %% ../../../nbs/data/readers/lerobot.ipynb #74cf6640
+def _take_about(meta: Metadata, index: IndexWriter) -> None:
+    """What the dataset says of its episodes as a whole, and what release 0.1 made of it."""
+    index.about["subsets"] = meta.subsets(index.lengths)
+    if meta.record:
+        with contextlib.suppress(TypeError, ValueError):
+            index.take_record(meta.record)
+    if zeroed := meta.record.get("zeroed_values"):
+        problem = f"Converting has written 0 for {zeroed} values that were missing in the source."
+        remedy = "Training takes them for real. Convert the source again."
+        index.warn("invented values", problem, remedy, file="meta/robowb.json")
+    for name, episodes in index.cameras.items():
+        if any(footage.depth for footage in episodes.values()):
+            index.about["corrected"][name] = f"{name} now keeps its depths, and was 8-bit colour"
+
+
 class LeRobotReader(Reader):
     """A folder with `meta/info.json`."""
 
@@ -183,7 +199,10 @@ class LeRobotReader(Reader):
                     )
                     timestamps |= dict(zip(rows.ids, times, strict=True))
         index.about["left_out"] = [
-            n for n in meta.features if n not in {*read_columns, *meta.cameras}
+            name
+            for name in meta.features
+            if name not in {*read_columns, *meta.cameras}
+            and not any(column.startswith(f"{name}.") for column in read_columns)
         ]
         return timestamps
 
@@ -221,6 +240,7 @@ class LeRobotReader(Reader):
         index.cameras = {
             name: index.cameras[name] for name in meta.features if name in index.cameras
         }
+        _take_about(meta, index)
         index.findings += meta.findings
 
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from ...base.errors import BadInput
 from ...base.progress import shown
 from ...base.values import convert
+from ..depth import Depth
 from ..findings import RESTORE, Finding, Unreadable, reading
 from robowb.data.limits import (
     DEEPEST,
@@ -132,6 +133,63 @@ class Metadata:
             n: str(row.get("task") or "") for n, row in self._table("tasks", "task_index").items()
         }
         self._wrong_templates: set[str] = set()
+        #: What robowb has recorded, if it wrote the dataset.
+        self.record = self._optional("robowb.json")
+        self.annotations = self._annotations()
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        """A JSON file of `meta/` that most datasets lack."""
+        if (file := f"meta/{name}") not in self.files:
+            return {}
+        try:
+            with reading(self.root / file):
+                return dict(parse_json(read_whole(self.root / file)))
+        except Unreadable as error:
+            self.findings.append(
+                Finding("warning", "missing metadata", error.problem, RESTORE, file=file)
+            )
+            return {}
+
+    def _annotations(self) -> dict[str, str]:
+        """GR00T's annotations, each with the column whose numbers are rows of the tasks table."""
+        found = {name: name for name in self.features if name.startswith("annotation.")}
+        listed = self._optional("modality.json").get("annotation")
+        for name, how in listed.items() if isinstance(listed, dict) else ():
+            column = how.get("original_key") if isinstance(how, dict) else None
+            found[f"annotation.{name}"] = str(column or f"annotation.{name}")
+        # A conversion has numbered the tasks anew.
+        return {} if self.record else found
+
+    def camera_info(self, camera: str) -> dict[str, Any]:
+        """What `info.json` says of a camera's files."""
+        tables = (self.features[camera].get(key) for key in ("video_info", "info"))
+        return {k: v for own in tables if isinstance(own, dict) for k, v in own.items()}
+
+    def depth(self, camera: str, whole: bool, is_coded: bool = False) -> Depth:
+        """How a camera's pictures are depth. A 12-bit video `is_coded`, by LeRobot's formula."""
+        info = self.camera_info(camera)
+        unit = info.get("depth_unit") and str(info["depth_unit"])[:20]
+        if not (is_coded and (info.get("is_depth_map") or info.get("video.is_depth_map"))):
+            return Depth(unit, whole)
+        usual = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}
+        near, far, shift = (
+            usual[k] if (said := info.get(f"video.{k}")) is None else convert(k, said, float)
+            for k in usual
+        )
+        codes = near, far, None if info.get("video.use_log") is False else shift
+        return Depth("m", False, codes) if unit == "m" else Depth("mm", far < 65.535, codes)
+
+    def subsets(self, ids: Iterable[int]) -> dict[str, list[int]]:
+        """The episodes in each of `splits`. A lone range is often stale, and splits nothing."""
+        splits = self.info.get("splits")
+        listed = splits.items() if isinstance(splits, dict) and len(splits) > 1 else ()
+        ends = {name: re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(span)) for name, span in listed}
+        ids = sorted(ids)
+        return {
+            name: [number for number in ids if int(span[1]) <= number < int(span[2])]
+            for name, span in ends.items()
+            if span
+        }
 
     def _has_v3_layout(self) -> bool:
         """What the version says, unless the data files are all named as in the other layout."""

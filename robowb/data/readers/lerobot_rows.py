@@ -8,6 +8,7 @@ __all__ = ['as_numbers', 'PictureTable', 'read_rows']
 # %% ../../../nbs/data/readers/lerobot_rows.ipynb #0aa3edfc
 import contextlib
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..findings import Unreadable
-from ..index import WIDEST_COLUMN, Ints, Rows, numbered_places
+from ..index import WIDEST_COLUMN, Ints, Rows, Texts, numbered_places
+from ..instructions import MOST_TEXTS_AN_EPISODE
 from ..limits import Allowance, read_whole
 from ..pictures import Picture, decode_picture
 from .lerobot_meta import Metadata
@@ -99,14 +101,56 @@ def _instructions(
     return texts, task
 
 
+def _fields(fields: Iterable[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The name and the type of each column, and of each field of a struct."""
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _fields(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+def _flattened(table: Any) -> Any:
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _text_columns(path: Path, schema: Any, episodes: int) -> dict[str, Texts | None]:
+    """The columns of text. Equal texts are shared, so a long one costs no more than once."""
+    names = [f.name for f in schema if f.type in (pa.string(), pa.large_string())]
+    found: dict[str, Texts | None] = dict.fromkeys(names)
+    if not names:
+        return found
+    with open_sharing(path) as file:
+        for name in (n for n in names if Allowance(path).fits(unpacked_bytes(file, [n]))):
+            column = file.read([name], use_threads=False)[name].dictionary_encode()
+            coded = column.unify_dictionaries().combine_chunks()
+            if len(coded.dictionary) <= MOST_TEXTS_AN_EPISODE * episodes:
+                numbers = coded.indices.fill_null(len(coded.dictionary)).to_numpy()
+                found[name] = [*coded.dictionary.to_pylist(), ""], numbers
+    return found
+
+
+def _annotations(meta: Metadata, columns: dict[str, Any]) -> dict[str, Texts | None]:
+    """The annotations that are numbers in the table of tasks, as texts."""
+    found: dict[str, Texts | None] = {}
+    for name, column in meta.annotations.items():
+        values = columns.get(column)
+        if values is not None and values.dtype.kind in "iu" and values.shape[1:] == (1,):
+            used, numbers = np.unique(values[:, 0], return_inverse=True)
+            found[name] = [meta.tasks.get(number, "") for number in used.tolist()], numbers
+    return found
+
+
 def _numeric_columns(meta: Metadata, file: Any, allowance: Allowance) -> dict[str, NDArray[Any]]:
     def declared(name: str, key: str) -> Any:
         return meta.features.get(name, {}).get(key)
 
-    numeric = [field.name for field in file.schema_arrow if _is_numeric(field.type)]
+    numeric = [name for name, kind in _fields(file.schema_arrow) if _is_numeric(kind)]
     names = [name for name in numeric if math.prod(declared(name, "shape") or ()) <= WIDEST_COLUMN]
     allowance.take(unpacked_bytes(file, names), "its rows")
-    table, columns = file.read(names, use_threads=False), {}
+    table, columns = _flattened(file.read(names, use_threads=False)), {}
     for name in names:
         values = as_numbers(table[name])
         if (
@@ -125,7 +169,8 @@ def _numeric_columns(meta: Metadata, file: Any, allowance: Allowance) -> dict[st
 def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
     """A file's episodes, or `None` for a stray. `number` is the episode that it is named for."""
     with pq.ParquetFile(meta.root / name) as file:
-        present, count = set(file.schema_arrow.names), file.metadata.num_rows
+        schema, count = file.schema_arrow, file.metadata.num_rows
+        present = {*schema.names, *dict(_fields(schema))}
         own = meta.features.keys() - {
             "episode_index",
             "frame_index",
@@ -161,8 +206,13 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> Rows | None:
         columns,
         *_instructions(meta, columns, ids.tolist(), lengths),
     )
+    texts = _text_columns(meta.root / name, schema, len(ids))
+    rows.text_columns = _annotations(meta, columns) | {
+        key: own and (own[0], own[1][order]) for key, own in texts.items() if key not in embedded
+    }
     for camera in embedded:
         with contextlib.closing(PictureTable(meta.root / name)) as table:
-            height, width, _ = table.picture(camera, 0, meta.root).shape
-        rows.add_camera(camera, numbered_places(0, order), (height, width))
+            first = table.picture(camera, 0, meta.root)
+        depth = None if first.dtype == np.uint8 else meta.depth(camera, first.dtype.itemsize == 2)
+        rows.add_camera(camera, numbered_places(0, order), (first.shape[0], first.shape[1]), depth)
     return rows

@@ -184,16 +184,13 @@ class CameraScan:
                 file,
                 self.camera,
             )
-        self.index.cameras[self.camera][number] = Footage(file, video.places[chosen], video.size)
+        depth = self.meta.depth(self.camera, True, video.bits == 12) if video.is_depth else None
+        footage = Footage(file, video.places[chosen], video.size, depth)
+        self.index.cameras[self.camera][number] = footage
 
     def _compare(self, file: str, video: Probe) -> None:
         feature = self.meta.features[self.camera]
-        said = {
-            k: v
-            for key in ("video_info", "info")
-            if isinstance(feature.get(key), dict)
-            for k, v in feature[key].items()
-        }
+        said = self.meta.camera_info(self.camera)
         codec, shape = (
             str(said.get("video.codec") or video.codec),
             feature.get("shape") or video.size,
@@ -204,12 +201,12 @@ class CameraScan:
         ) <= set(shape):
             problem = f"is {found}, and meta/info.json says {codec} with the shape {list(shape)}."
             self.index.warn("wrong metadata", problem, CORRECT, file=file, key=self.camera)
-        if video.bits > 8:
+        if video.bits > 8 and not video.is_depth:
             problem = f"has {video.bits} bits for each value, and is read as 8-bit RGB."
             self.index.warn(
                 "deep video",
                 problem,
-                "For depth in metres, use LeRobot's own loader.",
+                "If it is depth, encode it as grey, as LeRobot does.",
                 file=file,
                 key=self.camera,
             )

@@ -9,18 +9,21 @@ __all__ = ['PACK_KIND', 'PACK_FORMAT', 'sample_key', 'PackReader']
 import io
 import os
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...base.disk import size_text
 from ...base.errors import BadInput
 from ...base.files import read_json
 from ...base.processes import threaded_map
 from ...base.progress import counted, shown
+from ..depth import Depth
 from ..findings import Unreadable, attempt, reading
-from ..index import IndexWriter, Rows
+from ..index import IndexWriter, Rows, Texts
 from robowb.data.limits import (
     LARGEST_HEADER,
     Allowance,
@@ -30,7 +33,7 @@ from robowb.data.limits import (
     parse_json,
     read_whole,
 )
-from ..pictures import Picture, decode_picture
+from ..pictures import Picture, as_picture, decode_picture
 from .arrays import parse_array
 from .reader import Reader
 
@@ -65,6 +68,19 @@ def _places(path: Path) -> dict[str, tuple[int, int]]:
             check_piece(member.size, "a member")
             places[member.name] = (member.offset_data, member.size)
     return places
+
+
+def _numbered(said: Iterable[Any]) -> Texts:
+    # As objects, or each row would take the room of the longest text.
+    texts, numbers = np.unique(np.array(list(map(str, said)), object), return_inverse=True)
+    return texts.tolist(), numbers
+
+
+def _picture(content: bytes) -> NDArray[Any]:
+    """Depth is stored as an array."""
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        return as_picture(parse_array(content, "a picture"))
+    return decode_picture(content)
 
 
 class PackReader(Reader):
@@ -105,15 +121,17 @@ class PackReader(Reader):
                 column: np.stack([parse_array(content(key, ending), ending) for key in keys])
                 for column, ending in manifest["columns"].items()
             }
-            # As objects, or each row would take the room of the longest text.
-            said = [str(parse_json(content(key, "json"))["task"]) for key in keys]
-            texts, task = np.unique(np.array(said, object), return_inverse=True)
-            rows = Rows(name, ids, lengths, columns, texts.tolist(), task)
+            said = [parse_json(content(key, "json")) for key in keys]
+            rows = Rows(name, ids, lengths, columns, *_numbered(own["task"] for own in said))
+            for column in said[0].get("texts", ()):
+                rows.text_columns[column] = _numbered(own["texts"][column] for own in said)
             for camera, ending in manifest["cameras"].items():
-                height, width, _ = decode_picture(content(keys[0], ending)).shape
-                rows.add_camera(
-                    camera, np.array([places[f"{key}.{ending}"] for key in keys]), (height, width)
-                )
+                first, depth = _picture(content(keys[0], ending)), None
+                if first.dtype != np.uint8:
+                    unit = manifest.get("depth_units", {}).get(camera)
+                    depth = Depth(unit and str(unit), first.dtype == np.uint16)
+                own = np.array([places[f"{key}.{ending}"] for key in keys])
+                rows.add_camera(camera, own, (first.shape[0], first.shape[1]), depth)
         if "action" in columns:
             # A sample has a ready chunk of actions, of which the first is its own.
             columns["action"] = columns["action"][:, 0]
@@ -144,6 +162,7 @@ class PackReader(Reader):
             index.about |= {"format": "webdataset"} | {
                 key: manifest[key] for key in ("fps", "robot", "names")
             }
+            index.take_record(manifest)
             shards = manifest["shards"]
             listed = [
                 (str(shard["file"]), [check_id(int(number)) for number, _ in shard["episodes"]])
@@ -172,4 +191,4 @@ class PackReader(Reader):
                 index.add(rows)
 
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:
-        return decode_picture(os.pread(self.handle(file, io.FileIO).fileno(), place[1], place[0]))
+        return _picture(os.pread(self.handle(file, io.FileIO).fileno(), place[1], place[0]))

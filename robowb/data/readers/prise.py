@@ -80,6 +80,7 @@ class PriseReader(Reader):
 
     def scan(self, index: IndexWriter) -> None:
         index.about["format"], files = "prise-npz", sorted(self._numbered(index).items())
+        index.about["after_action"] = ["state", *CAMERAS]
         for number, name in counted((one for one in files), "indexing", len(files), "file"):
             try:
                 with (

@@ -6,22 +6,38 @@
 __all__ = ['instruction_in_name', 'RobomimicReader']
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #3453d4a0
+import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Any, ClassVar
 
+import h5py
 import numpy as np
 
 from ...base.progress import counted
+from ...base.values import some
 from ..findings import Unreadable, reading
-from ..index import IndexWriter, Rows, numbered_places
+from ..index import FAILED, IndexWriter, Rows, numbered_places
+from ..instructions import names_an_instruction
 from ..limits import ROW_BYTES, PastLimit, check_id, parse_json
 from ..pictures import Picture
-from .flat import Hdf5File, Unpacking, open_hdf5, sort_datasets, warn_of_pictures
-from .hdf5 import member, read_values
+from robowb.data.readers.flat import (
+    Hdf5File,
+    Unpacking,
+    open_hdf5,
+    sort_datasets,
+    text_columns,
+    warn_of_pictures,
+)
+from .hdf5 import is_text, member, members, read_texts, read_values
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #7367f470
+_OF_LIBERO = {"problem_info", "bddl_file_name"}
+_ISAAC_STATE = {"eef_pos", "eef_quat", "gripper_pos", "joint_pos"}
+
+
 def _attribute(group: Any, name: str) -> dict[str, Any]:
     """An attribute that holds a JSON object, or an empty one."""
     try:
@@ -38,6 +54,49 @@ def instruction_in_name(file: str) -> str:
     return match[1].replace("_", " ") if match else ""
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #3a33e293
+def _named(index: IndexWriter, demo: Any) -> dict[str, Any]:
+    """A demo's datasets, by the names that they go by."""
+    found, named = members(demo), {}
+    for path, dataset in found.items():
+        short = path.removeprefix("obs/")
+        if short != path and short in found:
+            index.about["corrected"][short] = (
+                f"{short} is now the demo's own {short}, where release 0.1 read {path}"
+            )
+        elif "/" not in short:
+            index.about["paths"] |= {path: short} if short != path else {}
+            path = short
+        named[path] = dataset
+    return named
+
+
+def _follows_action(path: str, is_libero: bool) -> bool:
+    return path.startswith(("next_obs/", "states/", *("obs/", "robot_states") * is_libero))
+
+
+def _is_marked_failed(demo: Any) -> bool:
+    flag = np.ravel(demo.attrs.get("success", True))
+    return flag.dtype.kind in "biuf" and flag.size == 1 and not flag[0]
+
+
+def _frame_rate(data: Any) -> float | None:
+    """robosuite gives its control frequency, and Isaac Lab its time step and decimation."""
+    arguments = _attribute(data, "env_args")
+    with contextlib.suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        if "sim_args" in arguments:
+            rate = round(1 / (arguments["sim_args"]["dt"] * arguments["sim_args"]["decimation"]), 6)
+        else:
+            rate = arguments["env_kwargs"]["control_freq"]
+        return rate if 0 < rate < math.inf else None
+    return None
+
+
+def _masks(file: Any, unpacking: Unpacking) -> dict[str, set[str]]:
+    """The names of the demos in each of a file's own lists."""
+    masks = members(group) if isinstance(group := member(file, "mask"), h5py.Group) else {}
+    return {k: set(read_texts(v, unpacking.arrays)[0]) for k, v in masks.items() if is_text(v)}
+
+
 class RobomimicReader(Reader):
     """One file with `data/demo_N`, or a folder of them."""
 
@@ -45,6 +104,8 @@ class RobomimicReader(Reader):
         ["gripper_states", "joint_states"],
         ["robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"],
         ["states"],
+        ["eef_pos", "eef_quat", "gripper_pos"],
+        ["joint_pos"],
     ]
 
     def _scan_demo(
@@ -58,19 +119,32 @@ class RobomimicReader(Reader):
         unpacking: Unpacking,
     ) -> None:
         """Index the demo that has the number `own` in its file, and the id `number`."""
-        datasets = {key: member(demo, key) for key in demo if key not in ("obs", "next_obs")}
-        if hasattr(observations := member(demo, "obs"), "keys"):
-            datasets |= {key: member(observations, key) for key in observations}
+        datasets = _named(index, demo)
         columns, cameras, others = sort_datasets(datasets, 0)
-        length = (
-            len(datasets["actions"])
-            if "actions" in columns
-            else min(map(len, columns.values()), default=0)
-        )
+        plain = [len(dataset) for key, dataset in columns.items() if "/" not in key]
+        length = len(datasets["actions"]) if "actions" in columns else min(plain, default=0)
+        for key in (key for key in columns | cameras if "/" in key):
+            # The next row has the same pictures as `next_obs`.
+            is_repeat = key in cameras and key.startswith("next_obs/")
+            if is_repeat or key.startswith("initial_state/") or len(datasets[key]) < length:
+                columns.pop(key, None)
+                cameras.pop(key, None)
+                others.append(key)
+                del datasets[key]
+        index.about["left_out"] += [
+            key for key in others if key not in datasets and key not in index.about["left_out"]
+        ]
+        is_libero = not _OF_LIBERO.isdisjoint(demo.parent.attrs)
+        paths = {short: path for path, short in index.about["paths"].items()}
+        for key in columns | cameras:
+            is_new = "/" in key or key in _ISAAC_STATE or (key in cameras and cameras[key][1])
+            follows = _follows_action(paths.get(key, key), is_libero)
+            for kind, holds in [("added", is_new), ("after_action", follows)]:
+                index.about[kind] += [key] if holds and key not in index.about[kind] else []
         unpacking.arrays.take(length * ROW_BYTES, f"the {length:,} rows of {demo.name}")
         for key in cameras:
             unpacking.camera(datasets[key], length)
-        for key in [*columns, *cameras]:
+        for key in columns | cameras:
             if len(datasets[key]) < length:
                 problem = (
                     f"{demo.name} has {len(datasets[key]):,} rows of {key} for {length:,} actions."
@@ -83,7 +157,7 @@ class RobomimicReader(Reader):
                     name,
                     key,
                 )
-        if longer := [key for key in [*columns, *cameras] if len(datasets[key]) > length]:
+        if longer := [k for k in columns | cameras if "/" not in k and len(datasets[k]) > length]:
             problem = (
                 f"{demo.name} has {len(datasets[longer[0]]):,} rows of {longer[0]} for {length:,} "
                 "actions."
@@ -102,10 +176,32 @@ class RobomimicReader(Reader):
         }
         texts = [str(_attribute(demo, "ep_meta").get("lang") or text)]
         rows = Rows(name, [number], [length], values, texts, np.zeros(length, np.int64))
-        for key, size in cameras.items():
-            rows.add_camera(key, places, size)
+        rows.text_columns = text_columns(
+            datasets, np.arange(length), np.array([length]), unpacking.arrays
+        )
+        for key in filter(names_an_instruction, demo.attrs):
+            if isinstance(said := demo.attrs[key], str):
+                rows.text_columns.setdefault(key, ([said], rows.task))
+        for key, (size, depth) in cameras.items():
+            rows.add_camera(key, places, size, depth)
         index.add(rows)
-        warn_of_pictures(index, name, datasets, others)
+        if _is_marked_failed(demo):
+            index.about["subsets"].setdefault(FAILED, []).append(number)
+        warn_of_pictures(index, name, datasets, [key for key in others if key in datasets])
+
+    def _scan_masks(
+        self, index: IndexWriter, name: str, masks: dict[str, set[str]], ids: dict[str, int]
+    ) -> None:
+        """Add a file's lists of demos to the subsets. `ids` has each demo's, by its name."""
+        for mask, demos in masks.items():
+            index.about["subsets"].setdefault(mask, []).extend(
+                number for demo, number in ids.items() if demo in demos
+            )
+            if absent := sorted(demos - ids.keys()):
+                problem = f"mask/{mask} lists {', '.join(some(absent, 3))}, which it does not have."
+                index.warn("wrong metadata", problem, "The others are used.", file=name)
+        if "train" not in masks:
+            self._unlisted += ids.values()
 
     def _scan_file(self, index: IndexWriter, name: str, file: Any, first: int) -> int:
         """Index a file whose ids start at `first`, and return where the next file's start."""
@@ -115,8 +211,11 @@ class RobomimicReader(Reader):
         said = _attribute(data, "problem_info").get("language_instruction")
         said = said or instruction_in_name(name)
         text = (" ".join(said) if isinstance(said, list) else str(said)).strip('"')
-        rate = (_attribute(data, "env_args").get("env_kwargs") or {}).get("control_freq")
-        index.about["fps"] = index.about["fps"] or rate
+        rate = _frame_rate(data)
+        index.about["fps"] = usual = index.about["fps"] or rate
+        if rate not in (None, usual):
+            problem = f"was recorded at {rate:g} fps, and the first file at {usual:g}."
+            index.warn("mixed rates", problem, "Open the files one by one.", file=name)
         demos = sorted(int(key[5:]) for key in data if pattern.fullmatch(key))
         if strays := [key for key in data if not pattern.fullmatch(key)]:
             problem = f"has groups such as data/{strays[0]}, which are not read."
@@ -130,16 +229,22 @@ class RobomimicReader(Reader):
                     self._scan_demo(index, name, group, demo, first + demo, text, unpacking)
             except Unreadable as error:
                 index.findings.append(error.finding(name, [first + demo]))
+        ids = {f"demo_{demo}": first + demo for demo in demos}
+        self._scan_masks(index, name, _masks(file, unpacking), ids)
         return first + max(demos, default=-1) + 1
 
     def scan(self, index: IndexWriter) -> None:
         index.about["format"], first = "robomimic", 0
+        self._unlisted: list[int] = []
         for name in counted((name for name in self.files), "indexing", len(self.files), "file"):
             try:
                 with reading(self.root / name), open_hdf5(self.root / name) as file:
                     first = self._scan_file(index, name, file, first)
             except Unreadable as error:
                 index.findings.append(error.finding(name))
+        # A file without a split of its own is for training.
+        index.about["subsets"].get("train", []).extend(self._unlisted)
 
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:
-        return self.handle(file, Hdf5File).picture(f"data/demo_{place[0]}/obs/{camera}", place[1])
+        paths = (f"data/demo_{place[0]}/{group}{camera}" for group in ("", "obs/"))
+        return self.handle(file, Hdf5File).picture(place[1], *paths)

@@ -28,8 +28,8 @@ from .packs import write_pack
 from .plan import Conversion
 
 # %% ../../../nbs/data/writers/converting.ipynb #056adec8
-# Each format's codecs. The first is its default.
-CODECS = {"lerobot": ["av1", "h264", "png"], "hdf5": ["blosc"], "webdataset": ["png", "jpeg"]}
+# Each format's codecs. The first is its default, and loses nothing.
+CODECS = {"lerobot": ["png", "av1", "h264"], "hdf5": ["blosc"], "webdataset": ["png", "jpeg"]}
 _OTHER_NAMES = {
     "lerobot-v3": "lerobot",
     "lerobot-v3.0": "lerobot",
@@ -120,6 +120,7 @@ def convert_episodes(
     chunk: Any,
 ) -> Path:
     """Write the episodes, and return the path that opens them."""
+    is_chosen = codec is not None
     path, to, codec, chunk = check_request(out, to, codec, chunk)
     if path.is_relative_to(os.path.realpath(episodes.path)):
         raise BadInput(
@@ -128,7 +129,15 @@ def convert_episodes(
         )
     conversion = Conversion(episodes, read_size(size), codec, chunk)
     if to == "lerobot":
-        check_for_lerobot(episodes.fps, conversion.sizes, codec)
+        colour = {
+            name: own for name, own in conversion.sizes.items() if name not in conversion.depth
+        }
+        check_for_lerobot(episodes.fps, colour, codec)
+        if colour and not is_chosen:
+            note(
+                "The frames are written as PNG, which keeps every pixel. Video is far smaller, and "
+                "lossy: --codec av1 (codec='av1')."
+            )
     if names := conversion.left_out:
         note(
             "Left out, since they do not hold a few numbers for each row: "

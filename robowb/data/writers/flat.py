@@ -42,10 +42,19 @@ def write_flat(conversion: Conversion, path: Path) -> None:
         write_episodes(file, episodes.ids, lengths)
         task_index = file.create_dataset("task_index", (rows,), np.int64)
         for camera, name in cameras.items():
-            shape = (*conversion.sizes[camera], 3)
-            file.create_dataset(
-                name, (rows, *shape), np.uint8, chunks=(1, *shape), **hdf5plugin.Blosc("lz4")
+            depth = conversion.depth.get(camera)
+            shape, dtype = (
+                (*conversion.sizes[camera], 1 if depth else 3),
+                depth.dtype if depth else np.uint8,
             )
+            dataset = file.create_dataset(
+                name, (rows, *shape), dtype, chunks=(1, *shape), **hdf5plugin.Blosc("lz4")
+            )
+            if depth:
+                dataset.attrs["depth_unit"] = depth.unit or ""
+        texts = conversion.text_names({*file, *names.values()})
+        for name in texts.values():
+            file.create_dataset(name, (rows,), h5py.string_dtype())
         for episode, start in zip(conversion, starts.tolist(), strict=True):
             span = slice(start, start + len(episode))
             task_index[span] = [
@@ -54,10 +63,12 @@ def write_flat(conversion: Conversion, path: Path) -> None:
             for column, name in names.items():
                 values = conversion.values(episode, column)
                 file.require_dataset(name, (rows, *values.shape[1:]), values.dtype)[span] = values
+            for column, name in texts.items():
+                file[name][span] = conversion.text(episode, column)
             for camera, name in cameras.items():
                 dataset = file[name]
                 for row, picture in enumerate(conversion.pictures(episode, camera), start):
                     dataset[row] = picture
         file.attrs["robowb"] = to_json(
-            {"format": FLAT_FORMAT, "tasks": list(tasks), **conversion.about(names)}
+            {"format": FLAT_FORMAT, "tasks": list(tasks), **conversion.about(names, cameras)}
         )

@@ -8,18 +8,20 @@ __all__ = ['RECORD_FORMAT', 'check_for_lerobot', 'write_lerobot']
 # %% ../../../nbs/data/writers/lerobot.ipynb #7e5e4b17
 import contextlib
 import importlib.util
+import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import av.logging
 import numpy as np
 
 from ...base.errors import BadInput
 from ...base.extras import explain_missing_extras, install_advice
-from ...base.files import write_json
+from ...base.files import read_json, write_json
 from ...base.progress import note
 from .plan import Conversion, short_name, unique_names
 
@@ -64,6 +66,37 @@ def _quiet() -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
+@contextlib.contextmanager
+def _statistics_without_gaps() -> Iterator[None]:
+    """LeRobot's writer stores NaN and infinity, and then fails to take statistics of them."""
+    from lerobot.datasets import compute_stats
+
+    usual = compute_stats.get_feature_stats
+
+    def of_finite(array: Any, *arguments: Any, **named: Any) -> Any:
+        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+            whole = finite.reshape(len(array), -1).all(1)
+            if whole.sum() > 1:
+                array = array[whole]
+            else:
+                axes = (0, 2, 3) if array.ndim == 4 else 0
+                sums = np.where(finite, array, 0).sum(axes, keepdims=True)
+                array = np.where(finite, array, sums / finite.sum(axes, keepdims=True).clip(1))
+        return usual(array, *arguments, **named)
+
+    with mock.patch.object(compute_stats, "get_feature_stats", of_finite):
+        yield
+
+
+def _forget_guessed_units(folder: Path, units: Mapping[str, str | None]) -> None:
+    """LeRobot takes depth without a unit for metres or millimetres, by its type."""
+    if unknown := [name for name, unit in units.items() if not unit]:
+        info = read_json(folder / "meta/info.json")
+        for name in unknown:
+            info["features"][name]["info"].pop("depth_unit", None)
+        (folder / "meta/info.json").write_text(json.dumps(info, indent=4))
+
+
 def _features(
     conversion: Conversion, names: dict[str, str], cameras: dict[str, str]
 ) -> dict[str, dict[str, Any]]:
@@ -76,12 +109,12 @@ def _features(
             "names": conversion.vectors[column].labels if row.ndim == 1 else None,
         }
     for camera, name in cameras.items():
-        dtype = "image" if conversion.codec == "png" else "video"
+        depth = conversion.depth.get(camera)
         features[name] = {
-            "dtype": dtype,
-            "shape": (*conversion.sizes[camera], 3),
+            "dtype": "image" if depth or conversion.codec == "png" else "video",
+            "shape": (*conversion.sizes[camera], 1 if depth else 3),
             "names": ["height", "width", "channels"],
-        }
+        } | ({"info": {"is_depth_map": True, "depth_unit": depth.unit}} if depth else {})
     return features
 
 
@@ -96,15 +129,15 @@ def write_lerobot(
     episodes, is_video = conversion.episodes, conversion.codec != "png"
     wanted = (f"observation.images.{short_name(name)}" for name in conversion.sizes)
     cameras = dict(zip(conversion.sizes, unique_names(wanted, r"[^\w.-]"), strict=True))
-    names, zeroed = (
-        conversion.column_names("observation.state", {"task", "size", *cameras.values()}),
-        0,
-    )
-    with _quiet():
+    names = conversion.column_names("observation.state", {"task", "size", *cameras.values()})
+    texts, missing = conversion.text_names({*names.values(), *cameras.values()}), 0
+    as_text = {"dtype": "string", "shape": (1,), "names": None}
+    with _quiet(), _statistics_without_gaps():
         writer = LeRobotDataset.create(
             "local/converted",
             fps=int(episodes.fps or 0),
-            features=_features(conversion, names, cameras),
+            features=_features(conversion, names, cameras)
+            | {k: dict(as_text) for k in texts.values()},
             root=folder,
             robot_type=episodes.robot,
             use_videos=is_video,
@@ -117,14 +150,11 @@ def write_lerobot(
         )
         try:
             for episode in conversion:
-                columns = {
+                columns: dict[str, Any] = {
                     name: conversion.values(episode, column) for column, name in names.items()
                 }
-                zeroed += sum(int((~np.isfinite(values)).sum()) for values in columns.values())
-                columns = {
-                    name: np.nan_to_num(values, posinf=0, neginf=0)
-                    for name, values in columns.items()
-                }
+                missing += sum(int((~np.isfinite(values)).sum()) for values in columns.values())
+                columns |= {name: conversion.text(episode, old) for old, name in texts.items()}
                 pictures = {
                     name: conversion.pictures(episode, camera) for camera, name in cameras.items()
                 }
@@ -138,14 +168,18 @@ def write_lerobot(
                 writer.save_episode(parallel_encoding=False)
         finally:
             writer.finalize()
-    if zeroed:
+    if missing:
         note(
-            f"{zeroed:,} values were not finite, which LeRobot cannot write. They are written as 0."
+            f"{missing:,} values are NaN or infinite, as in the source. robowb masks their rows. "
+            "LeRobot's own trainer does not, so mask them there."
         )
+    about, places = conversion.about(names, cameras), {n: k for k, n in enumerate(episodes.ids)}
+    _forget_guessed_units(folder, about["depth_units"])
     record = {
         "format": RECORD_FORMAT,
-        "source": conversion.about(names)["source"],
+        "source": about["source"],
         "source_ids": episodes.ids,
-        "zeroed_values": zeroed,
+        "subsets": {name: [places[n] for n in ids] for name, ids in about["subsets"].items()},
+        "after_action": about["after_action"],
     }
     write_json(folder / "meta/robowb.json", {**record, **(more or {})})

@@ -39,7 +39,10 @@ def _samples(
 
     def encoded(pictures: tuple[Picture, ...]) -> dict[str, bytes]:
         members = {}
-        for ending, picture in zip(cameras.values(), pictures, strict=True):
+        for (camera, ending), picture in zip(cameras.items(), pictures, strict=True):
+            if camera in conversion.depth:
+                members[ending] = _array(picture)
+                continue
             Image.fromarray(picture).save(
                 buffer := io.BytesIO(), conversion.codec, quality=95, compress_level=3
             )
@@ -47,6 +50,7 @@ def _samples(
         return members
 
     columns = {ending: conversion.values(episode, name) for name, ending in endings.items()}
+    texts = {new: conversion.text(episode, old) for old, new in conversion.text_names(()).items()}
     ahead = np.arange(len(episode))[:, None] + np.arange(conversion.chunk)
     if "action.npy" in columns:
         columns["action.npy"] = columns["action.npy"][np.minimum(ahead, len(episode) - 1)]
@@ -56,9 +60,10 @@ def _samples(
     rows = zip(*(conversion.pictures(episode, camera) for camera in cameras), strict=True)
     pictures = threaded_map(encoded, rows) if cameras else itertools.repeat({}, len(episode))
     for step, (members, task) in enumerate(zip(pictures, conversion.tasks(episode), strict=True)):
-        about = to_json({"episode": episode.id, "step": step, "task": task}).encode()
+        about: dict[str, Any] = {"episode": episode.id, "step": step, "task": task}
+        about |= {"texts": {name: own[step] for name, own in texts.items()}} if texts else {}
         yield {
-            "json": about,
+            "json": to_json(about).encode(),
             **members,
             **{ending: _array(values[step]) for ending, values in columns.items()},
         }
@@ -71,8 +76,9 @@ def write_pack(conversion: Conversion, folder: Path) -> None:
     stems = unique_names((name.lower() for name in names.values()), r"[^a-z0-9_]", {"action_valid"})
     endings = {name: f"{stem}.npy" for name, stem in zip(names, stems, strict=True)}
     stems = unique_names((short_name(name).lower() for name in conversion.sizes), r"[^a-z0-9_]")
+    ending = conversion.codec.replace("jpeg", "jpg")
     cameras = {
-        name: f"{stem}.{conversion.codec.replace('jpeg', 'jpg')}"
+        name: f"{stem}.{'depth.npy' if name in conversion.depth else ending}"
         for name, stem in zip(conversion.sizes, stems, strict=True)
     }
     folder.mkdir()
@@ -106,4 +112,5 @@ def write_pack(conversion: Conversion, folder: Path) -> None:
         "columns": [(names[name], ending) for name, ending in endings.items()],
         "shards": shards,
     }
-    write_json(folder / "manifest.json", manifest | conversion.about(names))
+    about = conversion.about(names, {name: name for name in cameras})
+    write_json(folder / "manifest.json", manifest | about)

@@ -7,16 +7,18 @@ __all__ = ['unique_names', 'short_name', 'Conversion']
 
 # %% ../../../nbs/data/writers/plan.ipynb #8fe39ff7
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ...base.progress import Progress
 from ..choosing import BOOKKEEPING
 from ..episode import Episode
 from ..episodes import Episodes
-from ..pictures import Picture, Size
+from ..instructions import USUAL
+from ..pictures import Size
 
 # %% ../../../nbs/data/writers/plan.ipynb #dbd9ad0e
 def unique_names(names: Iterable[str], forbidden: str, taken: Collection[str] = ()) -> list[str]:
@@ -35,6 +37,15 @@ def short_name(camera: str) -> str:
     return re.sub(r"^(observation\.images?\.|observation\.|video\.|pixels_)(?=.)", "", camera)
 
 # %% ../../../nbs/data/writers/plan.ipynb #f2446296
+def _has_own_clock(episodes: Episodes) -> bool:
+    """Whether the timestamps say more than the steps and the frame rate do."""
+    if episodes.columns.get("timestamp") != (1,) or episodes._errors(["timestamp"]):
+        return False
+    steps = np.concatenate([np.arange(length) for length in episodes.lengths])
+    times = episodes.values("timestamp")[:, 0]
+    return not episodes.fps or not np.allclose(times, steps / episodes.fps, atol=1e-4)
+
+
 class Conversion:
     """One conversion's input."""
 
@@ -46,7 +57,20 @@ class Conversion:
         }
         chosen = [what for what in ("state", "action") if episodes._has(what)]
         whole = {name for what in chosen for name in episodes._vector(what).names}
+        whole = {episodes._index.known_as(name) for name in whole} | {*episodes._cameras.values()}
         others = [name for name in episodes.columns if name not in BOOKKEEPING | whole]
+        others += ["timestamp"] * _has_own_clock(episodes)
+        index = episodes._index
+        self.depth = {k: index.depth[v] for k, v in episodes._cameras.items() if v in index.depth}
+        rows = index.rows(episodes._positions)
+        used = episodes._text_numbers(rows)
+        self.texts = [
+            name
+            for name, numbers in index.texts.items()
+            if name != episodes._instruction
+            and (numbers[rows] != used).any()
+            and any(index.tasks[number] for number in np.unique(numbers[rows]))
+        ]
         uneven = [name for name in others if episodes._errors([name])]
         self.left_out = [*episodes._index.about["left_out"], *uneven]
         self.vectors = {
@@ -62,10 +86,20 @@ class Conversion:
             if what in self.vectors
         }
         others = [name for name in self.vectors if name not in chosen]
-        new = unique_names(
-            (name[1:] for name in others), "/", {*taken, *BOOKKEEPING, *chosen.values()}
-        )
+        wanted = ("source_timestamp" if name == "/timestamp" else name[1:] for name in others)
+        new = unique_names(wanted, "/", {*taken, *BOOKKEEPING, *chosen.values()})
         return chosen | dict(zip(others, new, strict=True))
+
+    def text_names(self, taken: Collection[str]) -> dict[str, str]:
+        """The name in the new dataset for each of `texts`."""
+        wanted = ("source_task" if name == USUAL else name for name in self.texts)
+        new = unique_names(wanted, "/", {*taken, *BOOKKEEPING, "task", "size"})
+        return dict(zip(self.texts, new, strict=True))
+
+    def text(self, episode: Episode, name: str) -> list[str]:
+        """An episode's rows of one of `texts`."""
+        index = self.episodes._index
+        return [index.tasks[number] for number in index.texts[name][episode._rows].tolist()]
 
     def values(self, episode: Episode, name: str) -> NDArray[Any]:
         """An episode's rows of one of `vectors`, in the column's own shape."""
@@ -76,10 +110,12 @@ class Conversion:
             else values
         )
 
-    def pictures(self, episode: Episode, camera: str) -> Iterator[Picture]:
+    def pictures(self, episode: Episode, camera: str) -> Iterator[NDArray[Any]]:
         """An episode's pictures, in order."""
         name = self.episodes._cameras[camera]
-        return self.episodes._source.pictures(name, episode._position, size=self.sizes[camera])
+        pictures = self.episodes._source.pictures(name, episode._position, size=self.sizes[camera])
+        depth = self.depth.get(camera)
+        return (picture.astype(depth.dtype) for picture in pictures) if depth else pictures
 
     def tasks(self, episode: Episode) -> list[str]:
         """The instruction in each of an episode's rows."""
@@ -92,14 +128,22 @@ class Conversion:
                 yield episode
                 progress.update(done)
 
-    def about(self, names: dict[str, str]) -> dict[str, Any]:
+    def about(self, names: Mapping[str, str], cameras: Mapping[str, str]) -> dict[str, Any]:
         """What the new dataset records of itself and of its source."""
         source = self.episodes.record() | {
             "path": self.episodes.path.name,
             "left_out": self.left_out,
         }
         labels = {new: self.vectors[name].labels for name, new in names.items()}
+        after = set(self.episodes._index.about["after_action"])
+        follow = [new for old, new in cameras.items() if self.episodes._cameras[old] in after]
+        follow += [
+            new for old, new in names.items() if after & dict(self.vectors[old].parts).keys()
+        ]
         return {
+            "subsets": self.episodes.subsets,
+            "after_action": follow,
+            "depth_units": {cameras[name]: depth.unit for name, depth in self.depth.items()},
             "fps": self.episodes.fps,
             "robot": self.episodes.robot,
             "names": labels,

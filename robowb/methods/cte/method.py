@@ -195,7 +195,7 @@ class CTE(PresetMethod):
                 f"{shown(dataset.path)} has one episode, so none can be held out. Add more, or "
                 "hold nothing out and judge nothing: validation=0."
             )
-        parts = dataset.split(self.validation) if self.validation else (dataset,)
+        parts = dataset._usual_split(self.validation) if self.validation else (dataset,)
         self._statistics = parts[0].statistics("action")
         if self.action_convention == "bridge":
             check_bridge(self._statistics)

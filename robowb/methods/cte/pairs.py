@@ -117,6 +117,9 @@ class PairedEpisodes(Sampled):
             "without_instruction": int((self.tasks < 0).sum()),
         }
 
+    def _parts(self) -> list[Sampled]:
+        return [self.whole]
+
     def _episodes(self) -> list[Episodes]:
         return self.whole._episodes()
 

@@ -6,6 +6,7 @@
 __all__ = ['Convention', 'EPISODES_FOR_THE_MEAN', 'Controls', 'check_bridge', 'Standardizer']
 
 # %% ../../../nbs/methods/cte/scaling.ipynb #e14e263e
+import dataclasses
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ...base.errors import BadInput
 from ...data.normalizer import Normalizer
+from ...data.rules import as_first_released
 from ...data.statistics import Statistics
 from ...data.whole import WholeEpisodes
 
@@ -31,7 +33,11 @@ class Controls(Normalizer):
     mean: Tensor  # the mean action in the robot's units, which is a baseline
 
     def __init__(self, statistics: Statistics, convention: Convention = "quantile") -> None:
-        super().__init__(statistics, "quantile")
+        # Clipping holds the outliers, so they need not widen the paper's range.
+        inner = dataclasses.replace(statistics, min=statistics.q01, max=statistics.q99)
+        rare = statistics.is_nothing(statistics.q99 - statistics.q01)
+        super().__init__(statistics if as_first_released() else inner, "quantile")
+        self._is_corrected |= bool((rare & ~statistics.constant).any()) and not as_first_released()
         self.register_buffer("limit", torch.tensor(~statistics.constant, dtype=torch.float32))
         self.register_buffer("mean", torch.tensor(statistics.mean, dtype=torch.float32))
         if convention == "bridge":

@@ -97,7 +97,11 @@ class Steps(Sampled):
 
     def values(self, column: str) -> Tensor:
         """The state or the action in every row."""
-        return torch.from_numpy(np.concatenate([p.values(column) for p in self.parts])).float()
+        parts = [episode[column] for part in self.parts for episode in part]
+        if column == "action" and self.parts[0]._action_lag():
+            # As in the windows: the action that leads on from a row is the next row's.
+            parts = [np.vstack([own[1:], np.nan * own[:1]]) for own in parts]
+        return torch.from_numpy(np.concatenate(parts)).float()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -146,6 +150,9 @@ class Steps(Sampled):
 
     def digest(self) -> str:
         return digest([windows.digest() for windows in self._windows], self.task_of)
+
+    def _parts(self) -> list[Windows]:
+        return self._windows
 
     def _episodes(self) -> list[Episodes]:
         return self.parts

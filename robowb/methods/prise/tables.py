@@ -14,7 +14,7 @@ import numpy as np
 
 from ...analysis.groups import count_states
 from ...analysis.intervals import mean_interval
-from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
+from ...analysis.over_seeds import RATE_NOTE, crashes_text, mean_of, rate_among, replicates
 from ...analysis.probes import latest_probes
 from ...base.display import Shown, paragraph, table
 from ...base.values import some
@@ -100,12 +100,9 @@ def _leads(one: Adaptation) -> str:
 
 def _cautions(one: Adaptation) -> str:
     seen = (latest_probes(one.runs[0]) or ({}, {}))[1].get("seen")
-    errors = sum(
-        count for own in replicates(one.runs) for k, count in own.items() if k.endswith("_errors")
-    )
     new = one.headline.startswith("few_shot")
     said = f" The pre-training has seen {', '.join(some(seen, 5))}." if seen and new else ""
-    return said + " Some episodes crashed or hung, and are left out." * bool(errors)
+    return said + crashes_text(replicates(one.runs))
 
 
 def success_table(runs: Sequence[RunFolder]) -> Shown:

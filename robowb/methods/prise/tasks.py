@@ -21,7 +21,8 @@ from ...base.files import digest
 from ...base.progress import shown
 from ...base.values import at_least, several
 from ...data.episodes import Episodes
-from ...data.opening import open_dataset
+from ...data.one_camera import colour_cameras, refuse_depth
+from ...data.opening import open_dataset, survey
 from ...data.order import scrambled
 from ...data.readers.prise import FOLDER_ENDING
 from ...envs.collecting import collect
@@ -91,7 +92,10 @@ def _in_data(data: str, how: Mapping[str, Any]) -> dict[str, Task]:
     inside = [path for path in sorted(Path(data).glob("[!.]*")) if collected_in(path)]
     found: dict[str, Task] = {}
     for place in inside if inside and not collected_in(Path(data)) else [data]:
-        dataset = open_dataset(place, **how)
+        cameras = how.get("cameras")
+        if cameras is None:
+            cameras = colour_cameras(survey(place, **how)[0])
+        dataset = refuse_depth(open_dataset(place, **{**how, "cameras": cameras}))
         for number, label in zip(dataset.ids, _labels(dataset), strict=True):
             task = found.setdefault(task_name(label), Task(label, dataset, [], []))
             if task.dataset is not dataset:

@@ -18,6 +18,7 @@ from ...data.generators import borrowed_generators
 from ...engine.prepared import Prepared
 from ...engine.reopening import load_model
 from ...engine.stored import restore_method
+from ...engine.upgrading import rules_of, since_first_release
 from . import presets
 from .bpe import Vocabulary
 from .clips import clip, frequent_skills
@@ -38,10 +39,14 @@ def _its_data(source: Pretrained, moved: Mapping[str, Any]) -> Any:
     """The pre-training's method, with the very episodes that it was trained on."""
     manifest = source.run.manifest
     changes = {name: place for name, place in moved.items() if place}
-    with borrowed_generators():
+    with rules_of(source.run), borrowed_generators():
         prepared = Prepared(restore_method(source.run.path, manifest["method"], changes), False)
     for name, what in [("train_digest", "episodes"), ("language_digest", "language model")]:
         if prepared.contract()[f"data.{name}"] != manifest["contract"][f"data.{name}"]:
+            if upgraded := since_first_release(manifest, prepared.corrections()):
+                raise BadInput(
+                    f"Since {shown(source.run)} was pre-trained, {upgraded}. Pre-train it again."
+                )
             raise BadInput(
                 f"{shown(source.run)} was not pre-trained with the {what} found now. Give the "
                 "place of its own as data or as language."

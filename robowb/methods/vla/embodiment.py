@@ -60,7 +60,7 @@ class Embodiment(nn.Module):
         """Take the scales and the demonstrations from the robot's data."""
         for what, scale in self.scales.items():
             scale.load_state_dict(source.scales[what].state_dict())
-            scale._follows_data = True
+            scale._follows_data = what
         if support:
             batch = source.read(support.kept(self.design.n_support))
             self.shown_image, self.shown_task = batch[SLOTS[0]], _checksums(batch["task"])

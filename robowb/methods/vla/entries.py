@@ -41,6 +41,7 @@ class Entry:
     cameras: list[str] | None = None
     state: list[str] | None = None
     action: list[str] | None = None
+    instruction: str | None = None
     fps: float | None = None
     canonical: object = None
     labels: str | None = None

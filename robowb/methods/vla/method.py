@@ -247,7 +247,7 @@ class VLA(PresetMethod):
     def evaluate(self, model: Policy, evaluation: Evaluation) -> dict[str, float]:
         """Action errors on held-out episodes, and success where there is a simulator."""
         mixing, metrics, chunks = self._mixing, dict[str, float](), dict[str, Any]()
-        arenas, rates = {}, []
+        arenas, rates, crashes = {}, [], 0.0
         for samples in mixing.held_out.sources if mixing.held_out else ():
             errors, drawn = action_errors(model, samples, evaluation, self.eval_samples)
             metrics |= errors
@@ -261,6 +261,8 @@ class VLA(PresetMethod):
             keys = {kind: f"{arena}_success" for kind, arena in arenas[name].items()}
             if source.opened.weight:
                 rates.append({kind: metrics[key] for kind, key in keys.items() if key in metrics})
+                crashes += sum(metrics.get(f"{key}_errors", 0) for key in keys.values())
+        metrics |= {"success_errors": crashes} if crashes else {}
         found = {
             "sources": mixing.listing(),
             "arenas": [[name, *pair] for name, own in arenas.items() for pair in own.items()],

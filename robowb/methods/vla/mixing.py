@@ -134,7 +134,7 @@ class Mixing:
 
     def _robot(self, source: Source) -> Robot:
         opened, index = source.opened, source.episodes._index
-        tasks = set(index.arrays["task"][index.rows(source.episodes._positions)].tolist())
+        tasks = set(source.episodes._text_numbers(index.rows(source.episodes._positions)).tolist())
         return Robot(
             opened.name,
             opened.entry.embodiment_id or 0,

@@ -17,6 +17,7 @@ from ...base.errors import BadInput
 from ...base.progress import shown
 from ...base.settings import lasting_path
 from ...data.episodes import Episodes
+from ...data.one_camera import colour_cameras, refuse_depth
 from ...data.opening import open_dataset, survey
 from ...envs.collecting import collect
 from ...envs.making import is_shipped, simulator
@@ -52,7 +53,7 @@ def _open(entry: Entry, place: str) -> Episodes:
     found, _ = survey(place, **how)
     if entry.episodes and not how:
         how["episodes"] = found.ids[: entry.episodes]
-    cameras = found.cameras[: len(SLOTS)] if entry.cameras is None else entry.cameras
+    cameras = colour_cameras(found)[: len(SLOTS)] if entry.cameras is None else entry.cameras
     if not 1 <= len(cameras) <= len(SLOTS):
         raise BadInput(
             f"The policy sees one or two cameras, and {shown(found.path)} comes with "
@@ -62,7 +63,8 @@ def _open(entry: Entry, place: str) -> Episodes:
     usual = {"action": ["clean_action"]} if "clean_action" in found.columns else usual
     chosen = {"state": entry.state, "action": entry.action}
     columns: dict[str, Any] = usual | {k: v for k, v in chosen.items() if v is not None}
-    return open_dataset(place, cameras=cameras, fps=entry.fps, **columns, **how)
+    how |= {"fps": entry.fps, "instruction": entry.instruction}
+    return refuse_depth(open_dataset(place, cameras=cameras, **columns, **how))
 
 
 def simulator_to_collect(entry: Entry, size: int) -> Simulator:

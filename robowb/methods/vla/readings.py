@@ -20,6 +20,7 @@ from ...base.progress import note
 from ...data.features import FRAMES_AT_ONCE, encoder_devices, encoding_on
 from ...data.frames import PIXELS_REVISION
 from ...data.index import Ints
+from ...data.instructions import USUAL
 from ...data.store import Store
 from ...data.threads import threads
 from .backbone import Backbone
@@ -44,14 +45,18 @@ class Readings:
     def __init__(self, source: Source, backbone: Backbone, prompt: str) -> None:
         self.source, self.weights, episodes = source, backbone.digest(), source.episodes
         index, cameras = episodes._index, list(episodes._cameras.values())
-        texts = [backbone.ids(task, prompt) for task in index.tasks]
+        used, numbers = np.unique(
+            episodes._text_numbers(np.arange(len(index.texts[USUAL]))), return_inverse=True
+        )
+        texts = [backbone.ids(index.tasks[number], prompt) for number in used]
+        numbers = numbers.astype(np.int32)
         self.length = len(cameras) * len(backbone.picture_ids) + max(map(len, texts))
         config = backbone.vlm.config.to_dict()
         recipe = {
             "pictures": digest(*map(episodes._source.contents, cameras), index.lengths),
             "size": source.design.image_size,
             "pixels": [PIXELS_REVISION, backbone.scaling],
-            "words": digest(texts, index.arrays["task"], backbone.picture_ids),
+            "words": digest(texts, numbers, backbone.picture_ids),
             "model": [self.weights, config["model_type"]],
         }
         with encoding_on(_Reader(backbone, self.length), encoder_devices(None)) as read:
@@ -61,7 +66,7 @@ class Readings:
                 for rows in map(np.array, itertools.batched(own, FRAMES_AT_ONCE)):
                     slots = source.pictures(rows)
                     pictures = torch.stack([slots[key] for key in SLOTS[: len(cameras)]], 1)
-                    tasks = index.arrays["task"][index.starts[position] + source.steps[rows]]
+                    tasks = numbers[index.starts[position] + source.steps[rows]]
                     yield read(pictures.numpy(), [texts[task] for task in tasks])
 
             what, shape = "the backbone's hidden states", (self.length, backbone.width)

@@ -16,6 +16,7 @@ import torch
 from ...base.files import digest
 from ...data.episodes import Episodes
 from ...data.index import Ints
+from ...data.normalizer import Normalizer
 from ...data.sampled import Sampled
 from ...data.weighted import Weighted
 from .readings import Readings
@@ -80,6 +81,9 @@ class Samples(Sampled):
         source, labels = self.source, self.extras.labels
         parts = [source.windows.digest(), self.part.ids, source.episodes.fps, source.made_from]
         return digest(*parts, labels and labels.digest)
+
+    def _own_scales(self) -> dict[str, Normalizer]:
+        return self.source.scales
 
     def _episodes(self) -> list[Episodes]:
         return [self.part]

@@ -102,7 +102,8 @@ class Source:
         )
         self.positions = np.repeat(episodes._positions, lengths)
         self.steps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        parts = episodes.split(validation) if validation and len(episodes) > 1 else (episodes,)
+        is_split = validation and len(episodes) > 1
+        parts = episodes._usual_split(validation) if is_split else (episodes,)
         self.train, self.held_out = parts[0], next(iter(parts[1:]), None)
 
         self.fps, self.rows_per_action, self.canonical = episodes.fps, 1, None

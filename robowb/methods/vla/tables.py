@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...analysis.groups import Groups, count_states
 from ...analysis.intervals import mean_interval
-from ...analysis.over_seeds import RATE_NOTE, rate, replicates
+from ...analysis.over_seeds import RATE_NOTE, crashes_text, rate, replicates
 from ...analysis.probes import probes_of
 from ...base.display import Shown, cell_text, paragraph, table
 from ...runs.folder import RunFolder
@@ -50,7 +50,8 @@ def _rates_table(groups: Groups, columns: Any) -> Shown:
         for heading, prefix in columns(arena).items():
             if found := rate(arena.runs, prefix + arena.metric):
                 row[heading] = found.percent()
-    return table(rows) + paragraph(RATE_NOTE) if rows else paragraph(NO_SIMULATOR)
+    crashes = crashes_text(own for runs in groups.values() for own in replicates(runs))
+    return table(rows) + paragraph(RATE_NOTE + crashes) if rows else paragraph(NO_SIMULATOR)
 
 
 def success_table(groups: Groups) -> Shown:

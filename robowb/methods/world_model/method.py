@@ -233,7 +233,7 @@ class WorldModel(PresetMethod):
             raise BadInput(
                 f"{shown(self.dataset.path)} has one episode. Add more, so that one is held out."
             )
-        self.training, self.held_out = self.dataset.split(self.validation)
+        self.training, self.held_out = self.dataset._usual_split(self.validation)
         rows, longest = (
             (self.history + 1) * self.frameskip,
             min(part.lengths.max() for part in (self.training, self.held_out)),

@@ -52,7 +52,7 @@ class Pairs:
                     f"of episode {episode.id}, so it is no state to plan from. Name another "
                     "state_column, or repair the data."
                 )
-            actions = np.nan_to_num(episode.action[step : step + offset])
+            actions = np.nan_to_num(episode.action[step + episodes._action_lag() :][:offset])
             found.append(
                 Pair(
                     episode.id,

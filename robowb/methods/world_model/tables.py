@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...analysis.groups import Groups, count_states, group_runs
-from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
+from ...analysis.over_seeds import RATE_NOTE, crashes_text, mean_of, rate_among, replicates
 from ...analysis.probes import latest_probes
 from ...base.display import Shown, paragraph, table
 from ...outcomes.names import CONTROLS, rate_text
@@ -118,17 +118,8 @@ def success_table(groups: Groups) -> Shown:
                     {"policy": words}
                     | {title: _rate(results, prefix + rate) for rate, title in RATES.items()}
                 )
-        errors = sum(
-            value
-            for own in results
-            for name, value in own.items()
-            if name.endswith("success_errors")
-        )
         parts += [
-            paragraph(
-                f"{label}: {count_states(runs)}."
-                + f" {errors} episodes crashed or hung, and are left out." * bool(errors)
-            ),
+            paragraph(f"{label}: {count_states(runs)}.{crashes_text(results)}"),
             table(rows),
         ]
         near |= {
