@@ -85,10 +85,10 @@ def test_a_conversion_to_lerobot_records_what_it_changed(capsys):
     edit_table(root / "meta/episodes/chunk-000/file-000.parquet", lambda r: r | {"tasks": [""]})
     written = open_dataset(open_dataset(root, skip_bad=True).convert("out", "lerobot"))
 
-    assert written.ids == [0, 1] and written[0].action[5, 0] == 0 and written.tasks == ["", ""]
+    assert written.ids == [0, 1] and np.isnan(written[0].action[5, 0]) and written.tasks == ["", ""]
     kept = json.loads(Path("out/meta/robowb.json").read_text())
     assert (kept["source_ids"], kept["source"]["skipped"][0]["episodes"]) == ([0, 5], [2])
-    assert kept["zeroed_values"] == 1 and "written as 0" in capsys.readouterr().err
+    assert "NaN or infinite, as in the source" in capsys.readouterr().err
 
 
 @pytest.mark.xdist_group("lerobot")

@@ -277,7 +277,7 @@ def test_other_actions_and_a_split_with_seen_episodes_are_warned_of(lamps, capsy
         model.encode(episode)
     assert capsys.readouterr().err.count("was trained with action=['action[:2]']") == 1
     run.evaluate(validation=0.5)
-    assert "trained on 3 of these 8 held-out episodes" in capsys.readouterr().err
+    assert "trained on 3 of its 8 validation episodes" in capsys.readouterr().err
 
 
 def test_runs_that_differ_in_very_much_are_labelled_by_their_folders(lamps):

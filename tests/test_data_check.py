@@ -81,6 +81,21 @@ def test_an_action_that_is_the_next_state_and_a_hand_that_one_episode_uses_are_h
     assert not found_in(flat("set.h5", [40] * 5, proprio=state[:-1], action=np.c_[state[1:], hand]))
 
 
+@pytest.mark.parametrize(("speed", "expected"), [(0, {"idle stretch": [1]}), (0.7, {})])
+def test_a_velocity_that_rests_is_a_pause_only_at_zero(speed, expected):
+    action = wandering(ROWS, 3)
+    action[50:61] = 0, speed, 0
+    found = found_in(
+        flat(
+            "set.h5",
+            [40] * 5,
+            proprio=np.c_[action.cumsum(0) - action, 0.9 * action],
+            action=action,
+        )
+    )
+    assert {kind: ids for kind, ids in found.items() if kind != "frozen actions"} == expected
+
+
 @pytest.mark.parametrize("codec", ["h264", "mpeg4"])
 def test_a_camera_that_freezes_is_found_through_a_lossy_codec(codec):
     root = record("set", {0: 30, 1: 30}, "v2.1", codec=codec)

@@ -46,7 +46,7 @@ def test_one_rank_and_two_store_the_same_rows():
     for arguments, advice in [({}, "rollouts, walk"), ({"step": 6}, "Choose from: 0, 5, 10")]:
         with pytest.raises(robowb.BadInput, match=advice):
             two.rollouts(**arguments)
-    assert "100.0% (6/6) [61, 100]; 1 more crashed or hung" in call(ROBOWB, "status", "on2").stdout
+    assert "85.7% (6/7) [49, 97]; 1 crashed or hung" in call(ROBOWB, "status", "on2").stdout
 
 
 def best_on_the_curve(run):

@@ -75,7 +75,7 @@ def test_the_disk_floor_is_checked_before_each_save(monkeypatch):
 def test_a_quota_that_cuts_a_row_in_half_loses_nothing(capsys):
     unbroken = robowb.fit(Line(), out="unbroken", **SHORT | {"steps": 400})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, limits[1]))
     try:
         with pytest.raises(robowb.RunFailed, match=r"disk or its quota is full.*is kept"):
             robowb.fit(Line(), out="run", **SHORT | {"steps": 400})

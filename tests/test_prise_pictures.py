@@ -37,7 +37,7 @@ def pretrained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prise")
     data, bert = three_tasks(folder / "data"), saved_bert(folder / "bert")
     method = Pretrain(**TINY, data=data, tasks=TASKS[:2], language=bert, stack=2)
-    run = robowb.fit(method, out=folder / "run", steps=3, **OPTIONS)
+    run = robowb.fit(method, out=folder / "run", steps=3, seed=1, **OPTIONS)
     learn_vocabulary(run, min_frequency=2, clips=1)
     return run
 
@@ -80,6 +80,16 @@ def test_an_instruction_is_embedded_as_berts_first_vector(pretrained):
 
     with pytest.raises(robowb.BadInput, match="other weights than the language model"):
         adapt(pretrained, language=saved_bert("other", seed=1)).prepare()
+
+
+def test_only_stage_1_takes_the_next_rows_action_in_libero(pretrained):
+    first = Pretrain(**pretrained.manifest["method"]["config"])
+    third = adapt(pretrained, multitask=True, target_tasks=None, demos=None)
+    for method, row in [(first, 3), (third, 2)]:
+        method.prepare()
+        steps = method.train_data()
+        expected = torch.from_numpy(steps.parts[0][0].action[row]).float()
+        assert torch.equal(steps.take([2])["action"][0, 0], expected)
 
 
 def test_stages_2_and_3_give_the_codes_that_training_does(pretrained):

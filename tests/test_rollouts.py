@@ -77,10 +77,10 @@ def test_each_mishap_is_laid_to_its_episode_and_spares_the_others(capfd):
         causes = ["solver gave up", "about to fall\nThe simulator's process was killed by SIGSEGV"]
         causes += ["did not answer for 1.5 s", "not finite", "no such layout"]
         assert all(cause in error for cause, error in zip(causes, own["error"], strict=True))
-    assert rows[broken]["success"].isna().all()
+    assert not rows[broken]["success"].any()
 
     metrics = played.metrics
-    assert [metrics[f"success{part}"] for part in ("", "_episodes", "_errors")] == [1, 4, 5]
+    assert [metrics[f"success{part}"] for part in ("", "_episodes", "_errors")] == [4 / 9, 9, 5]
     said = "policy: the simulator crashed or hung in 5 of 9 episodes"
     assert said in repr(played) and said in capfd.readouterr().err
     assert not children_left()

@@ -71,7 +71,7 @@ def test_a_run_keeps_its_split_and_scales_and_a_new_one_gets_todays(capsys):
     flat("shifted.h5", [40] * 5, proprio=state, action=action + 50)
     assert run.evaluate(data="shifted.h5")["metrics"]["validation_loss"] > loss + 20
 
-    shutil.copytree(run.path, "runs/Resting-stored")
+    shutil.copytree(run.path, "papermill_runs/resting-stored")
     found = script_of("resting")
     new = robowb.fit(found["METHOD"], **found["OPTIONS"])
     assert "keeps each instruction" in (said := capsys.readouterr().err) and "floor" in said

@@ -104,8 +104,8 @@ def test_weights_from_other_data_leave_one_set_of_statistics(capsys):
     assert tuned.metrics["loss"].max() < 3
     assert torch.equal(tuned.load().scale.center, scratch.load().scale.center)
 
-    first.evaluate(data="shifted")
-    assert "do not show that difference" in capsys.readouterr().err
+    shifted = first.evaluate(data="shifted")["metrics"]["validation_loss"]
+    assert shifted > 5 * first.result["metrics"]["validation_loss"]
     assert first.load().scale.center[0] < 400
 
     shutil.rmtree("set")

@@ -17,7 +17,14 @@ from ..base.processes import threaded_map
 from ..base.progress import counted
 from .episodes import Episodes
 from .findings import BadData, Finding
-from .motion_faults import FROZEN_SECONDS, Numbers, rows_in, stretch_text, stretches
+from robowb.data.motion_faults import (
+    FEWEST_ROWS,
+    FROZEN_SECONDS,
+    Numbers,
+    rows_in,
+    stretch_text,
+    stretches,
+)
 
 #: Levels out of 255: what a covered lens still shows, and what a codec adds to a block.
 DARKEST, CODEC_NOISE = 8, 2
@@ -55,7 +62,7 @@ def _of_camera(episodes: Episodes, place: int, camera: str, robot: Numbers) -> I
         problem = f"{camera} is black {stretch_text(dark, length, fps)}."
         remedy = "If the camera was off or covered, exclude the episode, or choose other cameras."
         yield Finding("warning", "black camera", problem, remedy, [number], file, camera)
-    fewest = min(rows_in(FROZEN_SECONDS, episodes), max(length, FEWEST_BLACK))
+    fewest = min(rows_in(FROZEN_SECONDS, episodes), max(length, FEWEST_ROWS))
     long = (own for own in unchanged if len(own) >= fewest and not black[own.start])
     frozen = [
         own for own in long if robot.moves(place, own) or (len(own) == length and not robot.labels)

@@ -11,7 +11,7 @@ import contextvars
 import copy
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names
 from ..base.files import digest
-from ..base.progress import note, shown
+from ..base.progress import note, note_once, shown
 from ..base.values import convert, several
 from robowb.data.choosing import (
     Vector,
@@ -45,8 +45,7 @@ if TYPE_CHECKING:
     from robowb.data.checking import Checked
 
 # %% ../../nbs/data/episodes.ipynb #57803b65
-# 0.1, but as an object of its own, which no caller passes.
-_UNSPECIFIED = float("0.1")
+type Tell = Callable[[str], None]
 _OWN_SPLIT = "the split now follows the dataset's own subsets"
 _KEEPS_TASKS = "the split now keeps each instruction that has several episodes in training"
 _OPENED = contextvars.ContextVar["list[Episodes] | None"]("opened", default=None)
@@ -339,29 +338,29 @@ class Episodes:
             chosen = held_out_by_chance(order, self._texts(self._index.starts[positions]), count)
         return np.delete(positions, chosen), np.sort(positions[chosen]), chosen != order[:count]
 
-    def _parts(self, train: Ints, held_out: Ints, new_choice: str) -> tuple[Self, Self]:
+    def _parts(self, train: Ints, held_out: Ints, new_choice: str, tell: Tell) -> tuple[Self, Self]:
         first, second = self._subset(train), self._subset(held_out)
         first._training, second._training = None, first
         first._new_choices = [*self._new_choices, *filter(None, [new_choice])]
         if untaught := set(second.tasks) - set(first.tasks):
-            note(
+            tell(
                 f"{len(untaught):,} of the {several(len(set(self.tasks)), 'instruction')} in "
                 f"{shown(self.path)} will be only in validation, such as {min(untaught)!r:.80}."
             )
         return first, second
 
-    def split(self, validation: float = _UNSPECIFIED, seed: int = 0) -> tuple[Self, Self]:
+    def split(self, validation: float = 0.1, seed: int = 0) -> tuple[Self, Self]:
         """Training and validation episodes. Both give the statistics of the training episodes.
 
-        Without arguments it is the dataset's own split, if it has one. Otherwise a share of the
-        episodes is drawn with `seed`, and each part gets at least one.
+        With the default arguments it is the dataset's own split, if it has one. Otherwise a share
+        of the episodes is drawn with `seed`, and each part gets at least one.
         """
         if not 0 < (share := convert("validation", validation, float)) < 1:
             raise BadInput(
                 f"validation is {validation}, but must be a share between 0 and 1, such as 0.1."
             )
-        if validation is _UNSPECIFIED and seed == 0:
-            return self._usual_split(share)
+        if (share, seed) == (0.1, 0):
+            return self._usual_split(share, note)
         if len(self._split_as_listed()[0]) < len(self):
             note(
                 f"{shown(self.path)} has its own split ({', '.join(self.subsets)}), and this one "
@@ -370,9 +369,9 @@ class Episodes:
         train, held_out, kept = self._split_by_chance(
             self._positions, share, convert("seed", seed, int)
         )
-        return self._parts(train, held_out, _KEEPS_TASKS * kept)
+        return self._parts(train, held_out, _KEEPS_TASKS * kept, note)
 
-    def _usual_split(self, share: float) -> tuple[Self, Self]:
+    def _usual_split(self, share: float, tell: Tell = note_once) -> tuple[Self, Self]:
         """The dataset's own split. If that has no validation part, `share` of its training part."""
         train, held_out = self._split_as_listed()
         is_own, kept = len(train) < len(self), False
@@ -380,12 +379,12 @@ class Episodes:
             train, held_out, kept = self._split_by_chance(train, share, 0)
         if is_own:
             unused = len(self) - len(train) - len(held_out)
-            note(
+            tell(
                 f"{shown(self.path)} is split by its own subsets: {several(len(train), 'episode')} "
                 f"for training, {len(held_out):,} for validation"
                 + (f", {unused:,} unused." if unused else ".")
             )
-        return self._parts(train, held_out, _OWN_SPLIT if is_own else _KEEPS_TASKS * kept)
+        return self._parts(train, held_out, _OWN_SPLIT if is_own else _KEEPS_TASKS * kept, tell)
 
     # Numbers
 

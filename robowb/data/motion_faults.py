@@ -112,22 +112,37 @@ def _without_noise(shares: list[Floats]) -> list[Floats]:
     return [own[:, is_smooth] for own in shares] if is_smooth.any() else shares
 
 
-def _paused(episodes: Episodes, state: Numbers, action: Numbers, place: int) -> float:
-    """The share of an episode's rows in which the action rests, and the state is slow."""
-    if not (action.moving.any() and state.moving.any()):
-        return 0
-    (commands,) = _without_gaps([action.shares[place]])
-    speed = np.median(np.abs(np.diff(np.nan_to_num(state.shares[place]), axis=0)), axis=1)
-    pauses = stretches(_still_rows(commands, rows_in(PAUSE_SECONDS, episodes)))
-    # A constant velocity command is no pause.
-    slow = (own for own in pauses if np.median(speed[own.start : own.stop - 1]) < speed.mean() / 3)
-    return sum(map(len, slow)) / len(state.shares[place])
+def _paused(episodes: Episodes, state: Numbers, action: Numbers) -> list[float]:
+    """The share of each episode's rows in which the action rests, and asks for no motion.
+
+    A target position that rests is a pause. A velocity that rests is one only if it is zero.
+    """
+    commands = np.vstack(action.shares)
+    # Beside each state, how it then changes.
+    states = np.vstack([np.c_[own, np.diff(own, axis=0, append=own[-1:])] for own in state.shares])
+    every = slice(None, None, 1 + len(commands) // 10_000)
+    commands, states = commands[every], states[every]
+    whole = ~np.isnan(np.hstack([commands, states])).any(1)
+    # A gripper's switch is neither.
+    graded = np.array([len(np.unique(own)) > 2 for own in commands[whole].T], bool)
+    if not graded.any():
+        return [0] * len(episodes)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        both = np.atleast_2d(np.corrcoef(commands[whole][:, graded].T, states[whole].T))
+    like_state, like_change = np.hsplit(both[: graded.sum(), graded.sum() :] > 0.9, 2)
+    is_position, found = (like_state.any(1) & ~like_change.any(1)).mean() > 1 / 4, []
+    for own, length in zip(_without_gaps(action.shares), episodes.lengths, strict=True):
+        pauses = stretches(_still_rows(own, rows_in(PAUSE_SECONDS, episodes)))
+        idle = (p for p in pauses if is_position or (np.abs(own[p.start, graded]) <= STILL).all())
+        found.append(sum(map(len, idle)) / length)
+    return found
 
 
 def _idle(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Finding]:
     what = " and the ".join(n for n, own in [("state", state), ("action", action)] if own.labels)
     both = [np.hstack(pair) for pair in zip(state.shares, action.shares, strict=True)]
     window, never, paused = rows_in(IDLE_SECONDS, episodes), [], {}
+    pausing = _paused(episodes, state, action)
     ids, shares = episodes.ids, _without_noise(_without_gaps(both))
     for place, (number, length, own) in enumerate(zip(ids, episodes.lengths, shares, strict=True)):
         still = _still_rows(own, min(window, max(FEWEST_ROWS, len(own))))
@@ -143,8 +158,8 @@ def _idle(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Findi
                 _TRIM,
                 [number],
             )
-        elif (share := _paused(episodes, state, action, place)) >= PAUSED:
-            paused[number] = share
+        elif pausing[place] >= PAUSED:
+            paused[number] = pausing[place]
     if paused:
         low, high = (f"{pick(paused.values()):.0%}" for pick in (min, max))
         problem = (
@@ -159,34 +174,25 @@ def _idle(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Findi
 
 # %% ../../nbs/data/motion_faults.ipynb #b340af0a
 def _frozen(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Finding]:
-    longest, ids = [], episodes.ids
+    longest = []
     for own in action.values:
         equal = stretches((own[1:] == own[:-1]).all(1))
         longest.append(max((range(s.start, s.stop + 1) for s in equal), key=len, default=range(1)))
-    usual, fewest = (
-        np.quantile(list(map(len, longest)), 0.5, method="lower"),
-        rows_in(FROZEN_SECONDS, episodes),
-    )
+    fewest = rows_in(FROZEN_SECONDS, episodes)
+    usual = np.quantile(list(map(len, longest)), 0.5, method="lower")
     moving = ", while the state moves" * bool(state.labels)
-    for number, (steps, length) in enumerate(zip(longest, episodes.lengths, strict=True)):
-        is_whole = len(steps) >= length - 1
-        is_unusual = (
-            len(steps) > 3 * usual or (is_whole and len(steps) >= 2 * fewest) or len(longest) == 1
-        )
-        if (
-            len(steps) >= (FEWEST_ROWS if is_whole else fewest)
-            and is_unusual
-            and (state.moves(number, steps) or (is_whole and not state.labels))
-        ):
+    for place, (number, length) in enumerate(zip(episodes.ids, episodes.lengths, strict=True)):
+        steps = longest[place]
+        is_whole = len(steps) >= max(FEWEST_ROWS, length - 1)
+        if usual <= 2:
+            is_long = is_whole or len(steps) >= fewest
+        else:
+            is_long = len(steps) >= 2 * fewest and (is_whole or len(steps) > 5 * usual)
+        if is_long and (state.moves(place, steps) if state.labels else is_whole):
             where = stretch_text(range(length) if is_whole else steps, length, episodes.fps)
-            yield Finding(
-                "warning",
-                "frozen actions",
-                f"the action stays the same {where}{moving}.",
-                "If the controller was not recorded there, exclude the episode.",
-                [ids[number]],
-                key="action",
-            )
+            problem = f"the action stays the same {where}{moving}."
+            remedy = "If the controller was not recorded there, exclude the episode."
+            yield Finding("warning", "frozen actions", problem, remedy, [number], key="action")
 
 
 def _copies(states: Floats, actions: Floats) -> list[int]:

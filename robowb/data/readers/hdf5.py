@@ -90,8 +90,11 @@ def read_values(dataset: Any, allowance: Allowance, rows: int | None = None) -> 
     return values
 
 # %% ../../../nbs/data/readers/hdf5.ipynb #d18453ea
-def members(group: Any) -> dict[str, Any]:
-    """Everything under a group that is no group itself, by its path."""
+def members(group: Any, needed: Sequence[str] = ()) -> dict[str, Any]:
+    """Everything under a group that is no group itself, by its path.
+
+    The group's own members must be in this file, and so must those of the `needed` groups in it.
+    """
     found = {name: member(group, name) for name in group}
     entered = {group.id}
     while nested := [name for name, own in found.items() if isinstance(own, h5py.Group)]:
@@ -105,6 +108,8 @@ def members(group: Any) -> dict[str, Any]:
                 try:
                     found[f"{path}/{name}"] = member(inner, name)
                 except Unreadable:
+                    if path in needed:
+                        raise
                     found[f"{path}/{name}"] = None
     return found
 

@@ -56,7 +56,7 @@ def instruction_in_name(file: str) -> str:
 # %% ../../../nbs/data/readers/robomimic.ipynb #3a33e293
 def _named(index: IndexWriter, demo: Any) -> dict[str, Any]:
     """A demo's datasets, by the names that they go by."""
-    found, named = members(demo), {}
+    found, named = members(demo, needed=["obs"]), {}
     for path, dataset in found.items():
         short = path.removeprefix("obs/")
         if short != path and short in found:

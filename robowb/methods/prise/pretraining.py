@@ -161,8 +161,9 @@ class Pretrain(PresetMethod, Design):
         self._tasks = tasks = self._open(self.data, self.tasks, self.pretrain_demos, self.data_seed)
         facts = self._describe(tasks)
         how = tasks, Design.among(self.config), Shapes(**facts["shapes"]), embed
-        self._train = Steps(*how, sampling=self.sampling)
-        self._held_out = Steps(*how, held_out=True) if any(t.held_out for t in tasks) else None
+        self._train = Steps(*how, sampling=self.sampling, dynamics=True)
+        has_others = any(task.held_out for task in tasks)
+        self._held_out = Steps(*how, held_out=True, dynamics=True) if has_others else None
         return facts
 
     def train_data(self) -> Steps:

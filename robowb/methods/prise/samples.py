@@ -47,6 +47,7 @@ class Steps(Sampled):
         held_out: bool = False,
         sampling: str = "steps",
         apart: bool = False,
+        dynamics: bool = False,
     ) -> None:
         self.design, self.shapes, self._sampling = design, shapes, sampling
         self._chosen = {task.name: task.held_out if held_out else task.train for task in tasks}
@@ -62,7 +63,9 @@ class Steps(Sampled):
         self._embeddings = embed([text for p in self.parts for text in p.tasks]) if embed else None
         self.more: dict[str, Tensor] = {}
 
-        self._windows = self._cut(design.horizon)
+        # Dynamics need the action that leads on from an observation. Cloning keeps its row's own.
+        self._lag = self.parts[0]._action_lag() if dynamics else 0
+        self._windows = self._cut(design.horizon, None if dynamics else 0)
         self._rows = np.flatnonzero(self.values("action").isfinite().all(1))
         self._kept: dict[str, Any] | None = None
         numbers = (design.reach + design.horizon) * (shapes.state + shapes.action)
@@ -71,10 +74,13 @@ class Steps(Sampled):
         turn = self.task_of[self._episode_of[self._rows]] * apart
         self._turns = [self._turn(np.flatnonzero(turn == number)) for number in np.unique(turn)]
 
-    def _cut(self, ahead: int) -> list[Windows]:
+    def _cut(self, ahead: int, offset: int | None) -> list[Windows]:
         size = next((camera[1:] for camera in self.shapes.cameras), None)
         reach = self.design.reach
-        return [Windows(p, history=reach, future=ahead, chunk=ahead, size=size) for p in self.parts]
+        return [
+            Windows(part, history=reach, future=ahead, chunk=ahead, action_offset=offset, size=size)
+            for part in self.parts
+        ]
 
     def _turn(self, samples: Ints) -> tuple[Ints, Ints, Ints]:
         """Some samples, and among them where each episode's begin and how many they are."""
@@ -98,8 +104,7 @@ class Steps(Sampled):
     def values(self, column: str) -> Tensor:
         """The state or the action in every row."""
         parts = [episode[column] for part in self.parts for episode in part]
-        if column == "action" and self.parts[0]._action_lag():
-            # As in the windows: the action that leads on from a row is the next row's.
+        if column == "action" and self._lag:
             parts = [np.vstack([own[1:], np.nan * own[:1]]) for own in parts]
         return torch.from_numpy(np.concatenate(parts)).float()
 
@@ -141,7 +146,7 @@ class Steps(Sampled):
 
     def stretches(self, length: int) -> Iterator[tuple[Ints, dict[str, Any]]]:
         """Every row once, in windows of `length` steps: the rows of each batch, and the batch."""
-        windows = self._cut(length)
+        windows = self._cut(length, 0)
         for start, end in zip(self.starts, self.starts + self.lengths, strict=True):
             firsts = np.arange(start, end, length)
             for own in firsts[:, None] if self.shapes.cameras else [firsts]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.errors import BadInput
 from ...base.files import read_json
-from ...base.progress import note, shown
+from ...base.progress import note_once, shown
 from ...base.values import several
 from ...base.yaml_files import read_yaml
 from ...envs.tabletop.env import Tabletop
@@ -228,7 +228,7 @@ class Mixing:
         usual = (type(method).staleness_prob, type(method).staleness_max_s)
         if method.staleness_start_step is None and tuned != usual:
             lines.append("Warning: no frame will be stale without a staleness_start_step.")
-        _say_once("\n".join(lines))
+        note_once("\n".join(lines))
 
     def warn_of_other_widths(self, earlier: Path) -> None:
         """Padding to another width than the run that `init_from` names loses two of its layers."""
@@ -238,15 +238,9 @@ class Mixing:
         )
         names = [name for name in ("max_state_dim", "max_action_dim") if name in facts]
         if unlike := [name for name in names if facts[name] != getattr(self.design, name)]:
-            _say_once(
+            note_once(
                 f"Warning: {shown(earlier)} was trained with "
                 f"{' and '.join(f'{name}={facts[name]}' for name in unlike)}. With other widths, "
                 "the layers that read the state or give the actions start anew. Give both stages "
                 "the same."
             )
-
-
-@functools.cache
-def _say_once(text: str) -> None:
-    """A notebook prepares its method, and then `fit` does."""
-    note(text)
