@@ -8,6 +8,7 @@ __all__ = ['STILL', 'MOVED', 'IDLE_SECONDS', 'FROZEN_SECONDS', 'PAUSE_SECONDS', 
 
 # %% ../../nbs/data/motion_faults.ipynb #c4c72ec7
 import collections
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -81,8 +82,8 @@ def robot_columns(episodes: Episodes, what: str) -> list[str]:
     """The state or the action. If the user has yet to choose, all columns that look like one."""
     if what in episodes._vectors:
         return [what] * episodes._has(what)
-    # A velocity's change says little of whether the robot moves.
-    names = (name for name in candidates(episodes._index, what) if "vel" not in name)
+    # Such a dataset has each motion several times over, and its positions say the most.
+    names = (name for name in candidates(episodes._index, what) if not re.search("vel|delta", name))
     return [f"/{name}" for name in names if not episodes._errors([name])]
 
 # %% ../../nbs/data/motion_faults.ipynb #c122cd9c
