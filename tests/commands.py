@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -91,6 +92,8 @@ def started(*words):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        # Under nohup, the command would inherit that SIGHUP is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     ) as command:
         command.family = family
         try:

@@ -39,9 +39,7 @@ _LARGEST = repr(sys.float_info.max).encode()
 _STAND_INS = {b"NaN": b"null", b"Infinity": _LARGEST, b"-Infinity": b"-" + _LARGEST}
 
 
-def _utf8(content: bytes) -> bytes:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", "ignore").encode()
+def _lines(content: bytes) -> bytes:
     content = content.removeprefix(codecs.BOM_UTF8)
     return content if b"\n" in content else content.replace(b"\r", b"\n")
 
@@ -153,7 +151,7 @@ def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) ->
     """
     file = folder / "metrics.jsonl" if (folder := absolute(path)).is_dir() else folder
     try:
-        content = _utf8(file.read_bytes())
+        content = _lines(file.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read the log {shown(file)}: {error.strerror}.") from None
     large = len(content) > _PIECE_BYTES
@@ -167,8 +165,8 @@ def read_metrics(path: str | os.PathLike[str], *, keep_repeats: bool = False) ->
     del content, parsed
     if not frames and damaged:
         raise BadInput(
-            f'{shown(file)} is not JSON Lines. Each line must be one object, such as {{"step": 1, '
-            '"loss": 0.5}.'
+            f"{shown(file)} is not JSON Lines in UTF-8. Each line must be one object, such as "
+            '{"step": 1, "loss": 0.5}.'
         )
     frame = pd.concat(frames or [pd.DataFrame({"step": []})], ignore_index=True)
     if "step" not in frame:

@@ -256,7 +256,8 @@ def misspelt_hooks(cls: type[Method]) -> dict[str, str]:
     called = {
         name for function in own.values() for name in inspect.unwrap(function).__code__.co_names
     }
-    unused = [name for name in own if name[0] != "_" and name not in {*called, *dir(Method)}]
+    inherited = {name for base in cls.__mro__[1:] for name in vars(base)}
+    unused = [name for name in own if name[0] != "_" and name not in {*called, *inherited}]
     return {
         name: near[0]
         for name in unused

@@ -6,6 +6,7 @@
 __all__ = ['BabyAI']
 
 # %% ../../../nbs/methods/babyai/method.ipynb #b03f86e8
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -29,11 +30,11 @@ from .animation import save_examples
 from .collecting import collect
 from .demonstrations import CARDINALITIES, Demonstrations
 from .features import Rows
-from .network import Network
+from .network import Activity, Network
 from .packing import PackedRows
 from .predictor import fit_predictor
 from .result import predictor_report, reference_fields
-from .rules import Condition, updates
+from .rules import Condition, learning_signal, updates
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/method.ipynb #fa2a3298
@@ -208,13 +209,25 @@ class BabyAI(PresetMethod):
     ) -> dict[str, Tensor | Total]:
         return _scores(model(batch), batch["action"])
 
+    def learning_signal(
+        self, model: Network, layer: int, teaching: Tensor, activity: Activity
+    ) -> Tensor:
+        """What a hidden layer learns from, given the `(B, width)` error that came back to it."""
+        return learning_signal(model, self.condition, layer, teaching, activity)
+
+    def _updates(
+        self, model: Network, activity: Activity, actions: Tensor
+    ) -> dict[nn.Parameter, Tensor]:
+        rule = functools.partial(self.learning_signal, model)
+        return updates(model, self.condition, activity, actions, rule)
+
     @torch.no_grad()
     def gradients(
         self, model: Network, batch: dict[str, Tensor], step: Step
     ) -> tuple[dict[str, Tensor | Total], dict[nn.Parameter, Tensor]]:
         """The condition's rule, in place of autograd."""
         activity, actions = model.activity(batch), batch["action"]
-        return _scores(activity.logits, actions), updates(model, self.condition, activity, actions)
+        return _scores(activity.logits, actions), self._updates(model, activity, actions)
 
     def before_step(self, model: Network, step: Step) -> None:
         """Refit the predictor before each epoch. It is saved, so a continued run needs no refit."""
@@ -240,9 +253,8 @@ class BabyAI(PresetMethod):
             self._train.take(np.arange(min(_PROBE_ROWS, len(self._train)))), step.device
         )
         activity, values = model.activity(probe), {}
-        ours, true = (
-            updates(model, rule, activity, probe["action"]) for rule in (self.condition, "bp")
-        )
+        ours = self._updates(model, activity, probe["action"])
+        true = updates(model, "bp", activity, probe["action"])
         for layer in range(model.layers):
             weight = model.W[layer]
             values[f"gradient_alignment_{layer + 1}"] = _cosine(ours[weight], true[weight])

@@ -36,7 +36,7 @@ from . import losses, probes
 from .encoders import USUAL, EncoderName, load_encoder
 from .examples import write_examples
 from .model import MAY_STAY_UNTRAINED, TransitionEncoder
-from .network import STRIDE, Network
+from .network import STRIDE, Block, Network, Stem
 from .pairs import PairedEpisodes, check_pairs_fit, task_name
 from .scaling import Controls, Convention, Standardizer, check_bridge
 from .shortfalls import shortfalls
@@ -255,6 +255,14 @@ class CTE(PresetMethod):
             "warmup": min(_WARMUP.get(self.preset, 0), steps - 1),
         }
 
+    def build_stem(self, channels: int, width: int) -> nn.Module:
+        """From `(n, channels, h, w)` latents to `(n, width)`. The EMA target is a copy of it."""
+        return Stem(channels, width)
+
+    def build_block(self, width: int, heads: int) -> nn.Module:
+        """One layer of the three streams, with the arguments and results of `Block.forward`."""
+        return Block(width, heads)
+
     def build_model(self) -> TransitionEncoder:
         """Without its data, the model gets blank scalings, which a checkpoint then fills."""
         shape, width = self.facts["latent_shape"], self.facts["action_width"]
@@ -263,8 +271,9 @@ class CTE(PresetMethod):
             standardizer.load_state_dict(self._standardizer.state_dict())
             statistics = self._statistics
         sizes = ("width", "code_width", "layers", "heads", "grid", "action_norm")
+        given = {name: getattr(self, name) for name in sizes}
         return TransitionEncoder(
-            Network(shape[0], width, **{name: getattr(self, name) for name in sizes}),
+            Network(shape[0], width, stem=self.build_stem, block=self.build_block, **given),
             Controls(statistics, self.action_convention),
             standardizer,
             frame_encoder=self.frame_encoder,

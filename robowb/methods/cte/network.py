@@ -8,7 +8,7 @@ __all__ = ['STRIDE', 'TRANSITIONS', 'CONTROLS', 'PROJECTION_SEED', 'CHECKPOINT_A
 
 # %% ../../../nbs/methods/cte/network.ipynb #4bc0ea69
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -129,15 +129,17 @@ class Network(nn.Module):
         heads: int = 8,
         grid: Sequence[int] = (4, 6),
         action_norm: bool = True,
+        stem: Callable[[int, int], nn.Module] = Stem,
+        block: Callable[[int, int], nn.Module] = Block,
     ) -> None:
         super().__init__()
         self.grid, transition = (grid[0], grid[1]), STRIDE * action_width
-        self.stem = Stem(channels, width)
+        self.stem = stem(channels, width)
         self.target = copy.deepcopy(self.stem).requires_grad_(False)
         self.start_token = nn.Parameter(0.02 * torch.randn(width))
         self.state_token = nn.Parameter(0.02 * torch.randn(width))
         self.transition = head(transition, width, action_norm)
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(block(width, heads) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.task, self.phase = nn.Linear(width, code_width), nn.Linear(width, code_width)
         self.next_action, self.next_vision = head(width, transition), head(width, width)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...base.errors import BadInput
 from .codes import Codes
-from .network import CONTROLS, STRIDE, unit
+from .network import CONTROLS, STRIDE, Network, unit
 
 if TYPE_CHECKING:
     from robowb.methods.cte.model import TransitionEncoder
@@ -23,6 +23,11 @@ class Stream:
     """One episode as it happens. `model.stream()` begins one."""
 
     def __init__(self, model: "TransitionEncoder") -> None:
+        if type(model.network).forward is not Network.forward:
+            raise BadInput(
+                "The network has a forward of its own, which a stream cannot follow step by step. "
+                "Change its parts with build_stem or build_block, or encode whole episodes."
+            )
         self._model, self._number = model, 0
         self._carried: Tensor | None = None
         self._controls: list[Tensor] = []

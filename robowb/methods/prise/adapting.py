@@ -196,6 +196,8 @@ class Adapt(PresetMethod):
             "sampling_digest": digest(first.sampling),
             "by_seed": _FOLLOWS_FROM_SEEDS,
         }
+        if first._own_parts() or type(first).build_model is not Pretrain.build_model:
+            facts["own_network"] = True
         how = tasks, design, targets.shapes, self._embedder()
         self._train = Steps(*how, sampling=first.sampling, apart=not targets.multitask)
         self._held_out = Steps(*how, held_out=True) if any(t.held_out for t in tasks) else None
@@ -238,7 +240,14 @@ class Adapt(PresetMethod):
         """Without its data, the model gets blank skills, which a checkpoint then fills."""
         facts, pretrained = self.facts, getattr(self, "_skills", None)
         design, shapes = Design(**facts["design"]), Shapes(**facts["shapes"])
-        skills = Skills(design, shapes) if self.arms != ["bc"] else None
+        # A pre-training with a network of its own is needed to build that again.
+        first = self._stage_one() if facts.get("own_network") else None
+        skills = None
+        if first and self.arms != ["bc"]:
+            first.facts = facts
+            skills = first.build_model()
+        elif self.arms != ["bc"]:
+            skills = Skills(design, shapes)
         if skills and pretrained:
             skills.load_state_dict(pretrained.state_dict())
         model = SkillPolicy(
@@ -250,6 +259,7 @@ class Adapt(PresetMethod):
             finetune=self._finetunes,
             skills=skills,
             embedder=self._embedder,
+            own_parts=first and first._own_parts(),
         )
         states = [own["bc"].observer.scaling for own in model.heads if "bc" in own]
         if pretrained:

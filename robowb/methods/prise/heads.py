@@ -15,8 +15,7 @@ from torch.nn.functional import cross_entropy, gumbel_softmax
 
 from .design import Design, Shapes
 from .layers import orthogonal, perceptron
-from .observer import Observer
-from .skills import Skills
+from .skills import OwnParts, Skills, new_observer
 
 # %% ../../../nbs/methods/prise/heads.ipynb #06e4f8cd
 class TokenHead(nn.Module):
@@ -57,8 +56,8 @@ class TokenHead(nn.Module):
 class ClonedHead(nn.Module):
     """Behaviour cloning: a new observation encoder of the same design, and a perceptron."""
 
-    def __init__(self, design: Design, shapes: Shapes) -> None:
+    def __init__(self, design: Design, shapes: Shapes, own: OwnParts) -> None:
         super().__init__()
-        self.observer = Observer(design, shapes)
+        self.observer = new_observer(design, shapes, own)
         self.policy = perceptron(design.width, *[design.hidden_width] * 2, shapes.action)
-        orthogonal(self)
+        orthogonal(self, keep=[self.observer] * ("observer" in own))

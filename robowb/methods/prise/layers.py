@@ -8,6 +8,7 @@ __all__ = ['LEAST_DEVIATION', 'perceptron', 'orthogonal', 'Scaling']
 # %% ../../../nbs/methods/prise/layers.ipynb #ca2f33e6
 import itertools
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,11 @@ def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequen
     return nn.Sequential(*parts[:-1])
 
 
-def orthogonal[Network: nn.Module](network: Network) -> Network:
-    """Give a network's linear and convolutional layers orthogonal weights, and no bias."""
+def orthogonal[Network: nn.Module](network: Network, keep: Iterable[nn.Module] = ()) -> Network:
+    """Give the linear and convolutional layers orthogonal weights and no bias, except in `keep`."""
+    kept = {layer for part in keep for layer in part.modules()}
     for layer in network.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in kept:
             nn.init.orthogonal_(layer.weight, math.sqrt(2) if isinstance(layer, nn.Conv2d) else 1)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)

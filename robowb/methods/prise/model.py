@@ -23,7 +23,7 @@ from .heads import ClonedHead, TokenHead
 from .language import Embedder
 from .layers import Scaling
 from .observer import Observer
-from .skills import Skills
+from .skills import OwnParts, Skills
 
 # %% ../../../nbs/methods/prise/model.ipynb #683a2e31
 ARMS = ("prise", "no_bpe", "bc")
@@ -82,6 +82,7 @@ class SkillPolicy(nn.Module):
         finetune: bool,
         skills: Skills | None,
         embedder: Callable[[], Embedder | None],
+        own_parts: OwnParts | None = None,
     ) -> None:
         super().__init__()
         self.design, self.arms, self.tasks = design, list(arms), list(instructions)
@@ -91,7 +92,7 @@ class SkillPolicy(nn.Module):
 
         def head(arm: str, own: Mapping[str, Sequence[Sequence[int]]]) -> nn.Module:
             if arm == "bc":
-                return ClonedHead(design, shapes)
+                return ClonedHead(design, shapes, own_parts or {})
             return TokenHead(self.skills, own[arm], finetune)
 
         self.heads: Any = nn.ModuleList(

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...analysis.probes import write_probes
 from ...base.errors import BadInput
@@ -24,12 +24,13 @@ from ...engine.terms import Term, Total
 from ...envs.collection import collected_in
 from . import presets
 from .augmentation import augmented
+from .decoders import new_decoder
 from .design import SMALLEST_PICTURE, Design, Shapes, StateFeatures
 from .language import Embedder, embedder, lasting_source
-from .layers import Scaling
-from .observer import METAWORLD_STATE, state_features
+from .layers import Scaling, orthogonal
+from .observer import METAWORLD_STATE, Observer, state_features
 from .samples import Steps
-from .skills import Skills
+from .skills import OwnParts, Skills, new_transition
 from .tasks import Task, check_choice, names_in, open_tasks, widths_of
 
 # %% ../../../nbs/methods/prise/pretraining.ipynb #ad66bb98
@@ -174,9 +175,30 @@ class Pretrain(PresetMethod, Design):
 
     # Training
 
+    def build_observer(self, design: Design, shapes: Shapes) -> Observer:
+        """The observation encoder, which stage 3 and its cloning baseline use too."""
+        return orthogonal(Observer(design, shapes))
+
+    def build_decoder(self, design: Design, shapes: Shapes) -> nn.Module:
+        """From z plus a code to an action. It has `forward`, `cost` and `sample`."""
+        return orthogonal(new_decoder(design, shapes.action))
+
+    def build_transition(self, design: Design, shapes: Shapes) -> nn.Module:
+        """The latent dynamics: from z plus a code to the next z, both `(B, width)`."""
+        return orthogonal(new_transition(design))
+
+    def _own_parts(self) -> OwnParts:
+        """The hooks that a subclass has overridden. Their parts keep the weights that they get."""
+        hooks = {part: f"build_{part}" for part in ("observer", "decoder", "transition")}
+        return {
+            part: getattr(self, hook)
+            for part, hook in hooks.items()
+            if getattr(type(self), hook) is not getattr(Pretrain, hook)
+        }
+
     def build_model(self) -> Skills:
         """Without its data, the model gets blank scalings, which a checkpoint then fills."""
-        model = Skills(Design.among(self.config), Shapes(**self.facts["shapes"]))
+        model = Skills(Design.among(self.config), Shapes(**self.facts["shapes"]), self._own_parts())
         if hasattr(self, "_train"):
             measure(model.observer.scaling, model.actions, self._train)
         return model

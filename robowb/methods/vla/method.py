@@ -8,10 +8,11 @@ __all__ = ['VLA']
 # %% ../../../nbs/methods/vla/method.ipynb #f1ca5adb
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
+from torch import nn
 
 from ...analysis.probes import write_probes
 from ...base.errors import refuse_any
@@ -22,14 +23,17 @@ from ...engine.contexts import Evaluation, Step
 from ...engine.presets import PresetMethod
 from ...engine.terms import Term
 from . import playing
+from .backbone import Backbone
 from .design import SCRATCH, Conditioning, Design, Head, Tuning
 from .entries import Entry, read_entries
 from .errors import action_errors
+from .fast import FastPath
 from .mixing import Mixing
-from .model import Policy
+from .model import Policy, new_head
 from .presets import PRESETS, WARMUP, left_open, tabletop_mixture
 from .robots import Robot
 from .samples import Mixed
+from .slow import SlowPath
 from .spatial import STORED, TEACHER
 from .vlms import SMOLVLM
 
@@ -211,10 +215,32 @@ class VLA(PresetMethod):
             self._mixing.warn_of_other_widths(absolute(given["init_from"]))
         return options | {"warmup": min(WARMUP[self.preset], steps // 10)}
 
+    def build_slow_path(
+        self, design: Design, robots: Sequence[Robot], backbone: Backbone
+    ) -> SlowPath:
+        """From a batch to its latent tokens, through the vision-language backbone."""
+        return SlowPath(design, robots, backbone)
+
+    def build_fast_path(self, design: Design) -> nn.Module:
+        """From a batch, the tokens and their age to the context, as `FastPath.forward` does."""
+        return FastPath(design)
+
+    def build_head(self, design: Design) -> nn.Module:
+        """From the context to a chunk of actions. It has `forward` and `error`, as `Flow` does."""
+        return new_head(design)
+
     def build_model(self) -> Policy:
         """Without its data, the model gets blank scales, which a checkpoint then fills."""
         robots = [Robot(**robot) for robot in self.facts["robots"]]
-        policy = Policy(Design.of(self.config | self.facts), robots)
+        policy = Policy(
+            Design.of(self.config | self.facts),
+            robots,
+            slow_path=self.build_slow_path,
+            fast_path=self.build_fast_path,
+            head=self.build_head,
+        )
+        hooks = ("build_slow_path", "build_fast_path", "build_head")
+        policy.has_own_parts = any(getattr(type(self), n) is not getattr(VLA, n) for n in hooks)
         if mixing := getattr(self, "_mixing", None):
             for source, extras in zip(mixing.sources, mixing.extras, strict=True):
                 policy._embodiment(source.opened.name).learn(source, extras.support)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...analysis.probes import write_probes
 from ...base.errors import BadInput, refuse_any
@@ -318,35 +318,52 @@ class WorldModel(PresetMethod):
             options |= {"steps": math.ceil(self.epochs * epoch), "save_every": math.ceil(epoch)}
         return options | {"warmup": _usual_warmup((options | dict(given))["steps"])}
 
+    def build_encoder(self) -> nn.Module:
+        """From `(n, 3, size, size)` pictures on ImageNet's scale to `(n, encoder_width)`."""
+        shape = self.size, self.encoder_width, self.encoder_layers
+        if self.encoder == "vit":
+            return VisionTransformer(*shape, self.encoder_heads, self.patch)
+        return convolutions(*shape)
+
+    def build_projector(self) -> nn.Module:
+        """From the encoder's output to `(n, embedding_width)`."""
+        return Projector(self.encoder_width, self.projector_width, self.embedding_width)
+
+    def build_predictor(self, block_width: int) -> nn.Module:
+        """From `(B, T, D)` embeddings and `(B, T, block_width)` actions to the `(B, T, D)` next.
+
+        It must be causal: prediction t may depend only on the steps up to t.
+        """
+        return Predictor(
+            block_width=block_width,
+            embedding_width=self.embedding_width,
+            history=self.history,
+            width=self.predictor_width,
+            layers=self.predictor_layers,
+            heads=self.heads,
+            head_width=self.head_width,
+            mlp_width=self.mlp_width,
+            projector_width=self.projector_width,
+            dropout=self.dropout,
+        )
+
     def build_model(self) -> LeWM:
         """Without its data, the model gets blank normalisers, which a checkpoint then fills."""
         widths = self.facts["widths"]
-        blank = {name: Normalizer(width) for name, width in widths.items()}
-        shape = self.size, self.encoder_width, self.encoder_layers
+        normalizers = {name: Normalizer(width) for name, width in widths.items()}
+        if hasattr(self, "_train"):
+            normalizers = self._train.normalizers | copy.deepcopy(self._state)
         return LeWM(
-            VisionTransformer(*shape, self.encoder_heads, self.patch)
-            if self.encoder == "vit"
-            else convolutions(*shape),
-            Projector(self.encoder_width, self.projector_width, self.embedding_width),
-            Predictor(
-                block_width=self.frameskip * widths["action"],
-                embedding_width=self.embedding_width,
-                history=self.history,
-                width=self.predictor_width,
-                layers=self.predictor_layers,
-                heads=self.heads,
-                head_width=self.head_width,
-                mlp_width=self.mlp_width,
-                projector_width=self.projector_width,
-                dropout=self.dropout,
-            ),
-            self._train.normalizers | copy.deepcopy(self._state)
-            if hasattr(self, "_train")
-            else blank,
+            self.build_encoder(),
+            self.build_projector(),
+            self.build_predictor(self.frameskip * widths["action"]),
+            normalizers,
             size=self.size,
             frameskip=self.frameskip,
             horizon=self.horizon,
             cem=CEM(self.candidates, self.iterations, self.elites),
+            history=self.history,
+            embedding_width=self.embedding_width,
         )
 
     def build_optimizer(self, model: LeWM, lr: float) -> torch.optim.AdamW:

@@ -20,9 +20,8 @@ from ...data.normalizer import Normalizer
 from ...data.pictures import given_pictures
 from ...engine.buffers import looking_at
 from .cem import CEM, Noise, Report
-from .encoders import Projector
-from .imagination import Imagination
-from .predictor import Predictor
+from .imagination import last_prediction
+from .predictor import roll_forward
 
 # %% ../../../nbs/methods/world_model/model.ipynb #43453c4d
 # ImageNet's, for values from 0 to 1.
@@ -49,7 +48,8 @@ def _tensor(values: Any) -> Tensor:
 class LeWM(nn.Module):
     """An encoder and a predictor. One block is the `frameskip` actions between two frames.
 
-    `cem` and `horizon` are how it plans unless it is told otherwise.
+    `cem` and `horizon` are how it plans unless it is told otherwise. `history` and
+    `embedding_width` need to be given only with a predictor of your own.
     """
 
     pixel_mean: Tensor
@@ -60,19 +60,23 @@ class LeWM(nn.Module):
     def __init__(
         self,
         encoder: nn.Module,
-        projector: Projector,
-        predictor: Predictor,
+        projector: nn.Module,
+        predictor: Any,
         normalizers: Mapping[str, Normalizer],
         *,
         size: int,
         frameskip: int,
         horizon: int,
         cem: CEM,
+        history: int | None = None,
+        embedding_width: int | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.projector, self.predictor = encoder, projector, predictor
         self.normalizers: Any = nn.ModuleDict(normalizers)
         self.size, self.frameskip, self.horizon, self.cem = size, frameskip, horizon, cem
+        self.history: int = history or predictor.history
+        self.embedding_width: int = embedding_width or predictor.positions.shape[1]
         self.action_width = len(normalizers["action"].center)
         self.register_buffer("pixel_mean", torch.tensor(PIXEL_MEAN)[:, None, None])
         self.register_buffer("pixel_deviation", torch.tensor(PIXEL_DEVIATION)[:, None, None])
@@ -130,7 +134,7 @@ class LeWM(nn.Module):
 
     def _embeddings(self, given: Any) -> Tensor:
         """Embeddings as they are, and pictures encoded."""
-        values, width = _tensor(given), self.predictor.positions.shape[1]
+        values, width = _tensor(given), self.embedding_width
         return (
             values.to(self.pixel_mean)
             if values.is_floating_point() and values.shape[-1:] == (width,)
@@ -152,12 +156,14 @@ class LeWM(nn.Module):
         leading = _leading(start=first.shape[:-1], actions=scores.shape[:-2])
         blocks = self.blocks(scores.nan_to_num(0))
         with looking_at(self):
-            rolled = self.predictor.roll(_rows(first, leading, 1), _rows(blocks, leading, 2))
+            rows = _rows(first, leading, 1), _rows(blocks, leading, 2)
+            rolled = roll_forward(self.predictor, *rows, self.history)
         return rolled.view(*leading, *rolled.shape[1:])
 
     def cost(self, start: Tensor, goal: Tensor) -> Callable[[Tensor], Tensor]:
         """For `CEM.solve` and `(B, D)` embeddings: how far normalised blocks end from the goal."""
-        imagine = Imagination(self.predictor)
+        block_width = self.frameskip * self.action_width
+        imagine = last_prediction(self.predictor, self.history, start, block_width)
 
         def squared_distance(plans: Tensor) -> Tensor:
             ends = imagine(start.repeat_interleave(plans.shape[1], 0), plans.flatten(0, 1))

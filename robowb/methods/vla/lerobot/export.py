@@ -72,6 +72,13 @@ def export(
     cameras: Mapping[str, str],
 ) -> Path:
     """Write the folder, which appears when it is whole."""
+    libraries = ("robowb.", "torch.", "transformers.", "peft.")
+    is_usual = all(type(part).__module__.startswith(libraries) for part in policy.modules())
+    if policy.has_own_parts or not is_usual:
+        raise BadInput(
+            "The policy has parts of your own, and LeRobot would load its weights into the usual "
+            "ones. Drive the robot with model.actor() instead."
+        )
     config = _config(policy, embodiment, cameras)
     check_writable(path := absolute(folder))
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
