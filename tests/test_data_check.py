@@ -29,6 +29,14 @@ def frozen_actions(arrays):
     arrays["action"][THIRD] = arrays["action"][80]
 
 
+def frozen_state(arrays):
+    arrays["proprio"][THIRD] = 0
+
+
+def glitch(arrays):
+    arrays["action"][90] = 9999
+
+
 def copied(arrays):
     arrays["action"][THIRD, :2] = arrays["proprio"][THIRD, 1:].astype(np.float32)
 
@@ -60,6 +68,8 @@ def waiting(arrays):
         (black, {"black camera": [2]}),
         (frozen_camera, {"frozen camera": [2]}),
         (frozen_actions, {"frozen actions": [2]}),
+        (frozen_state, {"frozen state": [2]}),
+        (glitch, {}),
         (copied, {"action copies state": [2]}),
         (degrees, {"other units": [2]}),
         (metres, {"other units": [2]}),
@@ -96,6 +106,13 @@ def test_a_velocity_that_rests_is_a_pause_only_at_zero(speed, expected):
     assert {kind: ids for kind, ids in found.items() if kind != "frozen actions"} == expected
 
 
+def test_slow_steady_motion_and_held_discrete_actions_are_healthy():
+    place = np.linspace(0, 1, 6001)[:, None] * [1, 2]
+    assert not found_in(flat("slow.h5", [6000], proprio=place[:-1], action=place[1:]))
+    flat("held.h5", [60] * 3, action=np.tile(np.repeat([1, 2, 3], 20), 3))
+    assert not found_in(open_dataset("held.h5", state=[]))
+
+
 @pytest.mark.parametrize("codec", ["h264", "mpeg4"])
 def test_a_camera_that_freezes_is_found_through_a_lossy_codec(codec):
     root = record("set", {0: 30, 1: 30}, "v2.1", codec=codec)
@@ -108,7 +125,7 @@ def test_a_camera_that_freezes_is_found_through_a_lossy_codec(codec):
 
 
 NEW_KINDS = {"black camera", "frozen camera", "frozen actions", "action copies state"}
-NEW_KINDS |= {"other units", "duplicate episodes", "idle stretch", "no motion"}
+NEW_KINDS |= {"frozen state", "other units", "duplicate episodes", "idle stretch", "no motion"}
 
 
 @pytest.mark.parametrize(

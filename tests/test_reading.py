@@ -237,8 +237,8 @@ def test_a_mixture_matches_dimensions_by_name():
     mixed = Mixture([Windows(first), Windows(second)]).take([0, 4])
     assert mixed["action"][:, 0].tolist() == [[10, 20], [30, 40]]
     scaled = Mixture([Windows(own, normalize="standard") for own in (first, second)])
-    restored = scaled.sources[1].normalizers["action"].restore(scaled.take([4])["action"])
-    assert restored.ravel().tolist() == pytest.approx([30, 40])
+    restored = scaled.restore("action", scaled.take([4])["action"], source=1)
+    assert restored.ravel().tolist() == pytest.approx([40, 30])
 
     wider = Windows(named("c", ["elbow", "wrist", "gripper"], [1.0, 2.0, 3.0]))
     padded = Mixture([Windows(second), wider], pad=True).take([0, 4])

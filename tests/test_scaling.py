@@ -1,6 +1,7 @@
 """Scales are bounded and continuous, and every figure of a run is in the model's own."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -130,6 +131,8 @@ class Leaking(Cloning):
     def prepare(self):
         episodes = open_dataset(self.data)
         self.train, self.held_out = Windows(episodes), Windows(episodes[8:])
+        if self.form == "copy":
+            self.held_out = Windows(open_dataset("copy.h5")[7:])
         if self.form == "torch":
             self.train, self.held_out = random_split(self.train, [0.5, 0.5])
 
@@ -140,9 +143,10 @@ class Leaking(Cloning):
         return {}
 
 
-@pytest.mark.parametrize(("form", "seen"), [("windows", 2), ("torch", 10)])
+@pytest.mark.parametrize(("form", "seen"), [("windows", 2), ("copy", 3), ("torch", 10)])
 def test_validation_that_is_trained_on_is_marked_wherever_it_shows(form, seen, capsys):
     flat("a.h5", [40] * 10, proprio=NOISE[:400], action=NOISE[400:800])
+    shutil.copy("a.h5", "copy.h5")
     run, words = robowb.fit(Leaking(form=form), steps=2), f"trained on {seen} of its {seen}"
     assert words in capsys.readouterr().err
     stored = json.loads((run.path / "result.json").read_text())

@@ -94,6 +94,8 @@ def test_a_policy_that_crashes_its_simulator_is_worse_and_every_table_says_why()
     assert metrics["success"] == metrics["success_count"] / 30
     assert f"{metrics['success_errors']} crashed or hung" in runs[3]._repr_html_()
 
+    assert "The second crashed or hung in" in repr(runs[0].rollouts().compare(runs[3].rollouts()))
+
     study = robowb.compare(runs)
     assert study.improvement()["verdict"][0].startswith("worse; ")
     assert (study.paired()["episodes"] == 30).all() and (study.paired()["difference"] < 0).all()

@@ -126,8 +126,8 @@ def _instructions(episodes: Episodes) -> Iterator[Finding]:
     empty = np.array([not text.strip() for text in index.tasks])[
         episodes._text_numbers(index.rows(episodes._positions))
     ]
-    # The flat layout has no instructions, so having none is no fault.
-    if empty.all() and episodes.format == "hdf5":
+    # Only LeRobot's format demands instructions. Elsewhere, having none is no fault.
+    if empty.all() and not episodes.format.startswith("lerobot"):
         return
     files = collections.defaultdict(list)
     for number, file, _, _ in _by_episode(episodes, empty):
@@ -200,7 +200,7 @@ def check(
             remedy = "Name its columns with state=[...] (--state). `robowb data info` lists them."
             findings.append(Finding("warning", "no state", problem, remedy))
         if "action" not in names:
-            problem = "No column is chosen as the action, so every column is checked for NaN."
+            problem = "No column is chosen as the action, so a policy has no target."
             remedy = "Name its columns with action=[...] (--action). `robowb data info` lists them."
             findings += [Finding("warning", "no action", problem, remedy)] * (
                 "action" not in episodes._vectors

@@ -33,7 +33,7 @@ from robowb.data.choosing import (
 )
 from .episode import Episode
 from .findings import Finding, ids_text, report
-from .index import Ints
+from .index import FAILED, Ints
 from .instructions import USUAL
 from .order import scrambled
 from .rules import as_first_released
@@ -308,6 +308,12 @@ class Episodes:
     def select(self, ids: Iterable[int] | str) -> Self:
         """The episodes with these ids, or those of them that are in one of `subsets`."""
         wanted, own = chosen_ids("episodes", ids, self._index), self._index.ids[self._positions]
+        failed = np.setdiff1d(self._index.subsets.get(FAILED, []), own)
+        if len(left_out := np.intersect1d(wanted, failed).astype(np.int64)) == len(wanted) > 0:
+            raise BadInput(
+                f"In {shown(self.path)}, {ids_text(left_out.tolist())}: marked as failed, and left "
+                "out. To have them, use open_dataset(path, episodes='all')."
+            )
         wanted = np.intersect1d(wanted, own) if is_subset_name(ids) else wanted
         if len(absent := np.setdiff1d(wanted, own)):
             raise BadInput(
@@ -321,6 +327,11 @@ class Episodes:
         train, held_out = own_split(self.ids, {} if as_first_released() else self._index.subsets)
         # A part of the dataset that has no training episode is the user's to divide.
         if not train.any():
+            if "train" in self.subsets:
+                note_once(
+                    f"Warning: {shown(self.path)} lists all its training episodes for validation "
+                    "or testing too, so its own split is not used."
+                )
             return self._positions, self._positions[:0]
         return self._positions[train], self._positions[held_out]
 
@@ -363,7 +374,7 @@ class Episodes:
             return self._usual_split(share, note)
         if len(self._split_as_listed()[0]) < len(self):
             note(
-                f"{shown(self.path)} has its own split ({', '.join(self.subsets)}), and this one "
+                f"{shown(self.path)} has its own split, and this one "
                 "is drawn by chance. To use its own, call split() without arguments."
             )
         train, held_out, kept = self._split_by_chance(

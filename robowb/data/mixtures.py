@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.errors import BadInput
+from ..base.errors import BadInput, check_names
 from ..base.files import digest
-from ..base.progress import note, shown
+from ..base.progress import note, note_once, shown
 from ..base.values import convert
 from .index import Ints
 from .weighted import Weighted
@@ -127,7 +127,7 @@ class Mixture(Weighted[Windows]):
                     )
         # For the state and the action, which of the batch's dimensions each source fills.
         self._dims: dict[str, list[Tensor]] = {}
-        self._is_matched = False
+        self._is_matched, self._given = False, list(sources)
         for what in sources[0]._vectors:
             self._match(what)
 
@@ -138,8 +138,23 @@ class Mixture(Weighted[Windows]):
             usual = list(range(len(source._vectors[what].labels)))
             if places := _places(source, widest, what, self._pad):
                 self.sources[number] = source._in_order(what, labels)
-                self._is_matched |= places != usual or self.sources[number] is not source
+                if places != usual or self.sources[number] is not source:
+                    self._is_matched = True
+                    note_once(
+                        f"The {what} of {shown(source.episodes.path)} is put into the order "
+                        f"{labels}. Mixture.restore gives its own order back."
+                    )
             self._dims[what].append(torch.from_numpy(np.isin(range(len(labels)), places or usual)))
+
+    def restore(self, what: str, values: Tensor, source: int) -> Tensor:
+        """A batch's "state" or "action" as one source has it: in its units, order and width."""
+        check_names([what], self._dims, "The mixture has no")
+        windows, own = self.sources[source], self._given[source]
+        values = values.detach().cpu()[..., self._dims[what][source]]
+        if normalizer := windows._scales().get(what):
+            values = normalizer.restore(values)
+        labels, wanted = (one._vectors[what].labels for one in (windows, own))
+        return values if labels == wanted else values[..., list(map(labels.index, wanted))]
 
     def _corrections(self) -> list[str]:
         return ["the mixture now matches dimensions by their names"] * self._is_matched

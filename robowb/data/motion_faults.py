@@ -10,7 +10,6 @@ __all__ = ['STILL', 'MOVED', 'IDLE_SECONDS', 'FROZEN_SECONDS', 'PAUSE_SECONDS', 
 import collections
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +67,7 @@ class Numbers:
             self.moving = ~found.constant
             # One episode in other units must not make all the others look still.
             spans = [np.fmax.reduce(own) - np.fmin.reduce(own) for own in self.values]
-            ranges = np.quantile(np.nan_to_num(spans), 0.75, axis=0, method="lower")
+            ranges = np.quantile(np.nan_to_num(spans), 0.5, axis=0, method="lower")
             ranges = np.where(ranges > 1e-3 * found.std, ranges, found.max - found.min)
         self.shares: list[Floats] = np.split(whole[:, self.moving] / ranges[self.moving], ends)
 
@@ -87,17 +86,19 @@ def robot_columns(episodes: Episodes, what: str) -> list[str]:
     return [f"/{name}" for name in names if not episodes._errors([name])]
 
 # %% ../../nbs/data/motion_faults.ipynb #c122cd9c
-def _still_rows(shares: Floats, window: int) -> NDArray[np.bool_]:
-    """The rows in any stretch of `window` in which nothing moves."""
+def _still(shares: Floats, window: int, tolerance: float = STILL) -> list[range]:
+    """The stretches of at least `window` rows in which nothing moves, not even slowly."""
     from scipy import ndimage
 
     if len(shares) < window:
-        return np.zeros(len(shares), bool)
+        return []
     high, low = (
         pick(shares, window, axis=0, origin=-(window // 2))[: len(shares) - window + 1]
         for pick in (ndimage.maximum_filter1d, ndimage.minimum_filter1d)
     )
-    return np.asarray(np.convolve((high - low <= STILL).all(1), np.ones(window)) > 0)
+    starts = stretches((high - low <= tolerance).all(1))
+    found = (range(own.start, own.stop + window - 1) for own in starts)
+    return [own for own in found if (np.ptp(shares[own], axis=0) <= 3 * tolerance).all()]
 
 
 def _without_gaps(shares: list[Floats]) -> list[Floats]:
@@ -124,43 +125,43 @@ def _paused(episodes: Episodes, state: Numbers, action: Numbers) -> list[float]:
     every = slice(None, None, 1 + len(commands) // 10_000)
     commands, states = commands[every], states[every]
     whole = ~np.isnan(np.hstack([commands, states])).any(1)
-    # A gripper's switch is neither.
-    graded = np.array([len(np.unique(own)) > 2 for own in commands[whole].T], bool)
+    # A gripper's switch is neither, and nor is a discrete action.
+    graded = np.array([len(np.unique(own)) > 20 for own in commands[whole].T], bool)
     if not graded.any():
         return [0] * len(episodes)
     with np.errstate(invalid="ignore", divide="ignore"):
         both = np.atleast_2d(np.corrcoef(commands[whole][:, graded].T, states[whole].T))
     like_state, like_change = np.hsplit(both[: graded.sum(), graded.sum() :] > 0.9, 2)
     is_position, found = (like_state.any(1) & ~like_change.any(1)).mean() > 1 / 4, []
-    for own, length in zip(_without_gaps(action.shares), episodes.lengths, strict=True):
-        pauses = stretches(_still_rows(own, rows_in(PAUSE_SECONDS, episodes)))
-        idle = (p for p in pauses if is_position or (np.abs(own[p.start, graded]) <= STILL).all())
-        found.append(sum(map(len, idle)) / length)
+    window, frozen = rows_in(PAUSE_SECONDS, episodes), rows_in(FROZEN_SECONDS, episodes)
+    for place, own in enumerate(_without_gaps(action.shares)):
+        idle = [
+            steps
+            for steps in _still(own, window, tolerance=1e-6)
+            if (is_position or (np.abs(own[steps.start, graded]) <= STILL).all())
+            and not (len(steps) > frozen and state.moves(place, steps))
+        ]
+        found.append(sum(map(len, idle)) / len(action.shares[place]))
     return found
 
 
 def _idle(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Finding]:
-    what = " and the ".join(n for n, own in [("state", state), ("action", action)] if own.labels)
     both = [np.hstack(pair) for pair in zip(state.shares, action.shares, strict=True)]
     window, never, paused = rows_in(IDLE_SECONDS, episodes), [], {}
-    pausing = _paused(episodes, state, action)
     ids, shares = episodes.ids, _without_noise(_without_gaps(both))
-    for place, (number, length, own) in enumerate(zip(ids, episodes.lengths, shares, strict=True)):
-        still = _still_rows(own, min(window, max(FEWEST_ROWS, len(own))))
-        if still.all() and len(still):
+    pausing = _paused(episodes, state, action)
+    for number, length, own, share in zip(ids, episodes.lengths, shares, pausing, strict=True):
+        # Only the state shows that the robot stands still.
+        still = _still(own, min(window, max(FEWEST_ROWS, len(own)))) if state.labels else []
+        if still and len(still[0]) == len(own):
             never.append(number)
-        elif still.any():
-            longest = stretch_text(max(stretches(still), key=len), length, episodes.fps)
-            share = still.sum() / length
-            yield Finding(
-                "warning",
-                "idle stretch",
-                f"the robot stands still {longest}, and for {share:.0%} of the episode in all.",
-                _TRIM,
-                [number],
-            )
-        elif pausing[place] >= PAUSED:
-            paused[number] = pausing[place]
+        elif still:
+            longest = stretch_text(max(still, key=len), length, episodes.fps)
+            in_all = len(set[int]().union(*still)) / length
+            problem = f"the robot stands still {longest}, and for {in_all:.0%} of the episode."
+            yield Finding("warning", "idle stretch", problem, _TRIM, [number])
+        elif share >= PAUSED:
+            paused[number] = share
     if paused:
         low, high = (f"{pick(paused.values()):.0%}" for pick in (min, max))
         problem = (
@@ -169,7 +170,7 @@ def _idle(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Findi
         )
         yield Finding("warning", "idle stretch", problem, _TRIM, list(paused))
     if never:
-        problem = f"the robot stands still from start to end, in the {what}."
+        problem = "the robot stands still from start to end."
         remedy = "There is no motion to learn. Check that the robot was recorded, or exclude them."
         yield Finding("warning", "no motion", problem, remedy, never)
 
@@ -194,6 +195,20 @@ def _frozen(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Fin
             problem = f"the action stays the same {where}{moving}."
             remedy = "If the controller was not recorded there, exclude the episode."
             yield Finding("warning", "frozen actions", problem, remedy, [number], key="action")
+
+
+def _frozen_states(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Finding]:
+    ids = [
+        number
+        for place, (number, own) in enumerate(zip(episodes.ids, state.values, strict=True))
+        if len(own) >= FEWEST_ROWS
+        and (own == own[0]).all()
+        and action.moves(place, range(len(own)))
+    ]
+    if ids and state.moving.any():
+        problem = "the state never changes, while the action does."
+        remedy = "If the robot's sensors were not recorded, exclude the episodes."
+        yield Finding("warning", "frozen state", problem, remedy, ids, key="state")
 
 
 def _copies(states: Floats, actions: Floats) -> list[int]:
@@ -233,10 +248,11 @@ def _copied(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator[Fin
 def _other_units(episodes: Episodes, what: str, numbers: Numbers) -> Iterator[Finding]:
     if len(episodes) < 3 or not numbers.moving.any():
         return
-    parts: list[Any] = [np.ma.masked_invalid(own[:, numbers.moving]) for own in numbers.values]
-    sizes = np.array([np.sqrt(np.square(own).mean(0)).filled(0) for own in parts])
-    spreads = np.array([own.std(0).filled(0) for own in parts])
-    usual_size, usual_spread = np.median(sizes, axis=0), np.median(spreads, axis=0)
+    # By quantiles, which one glitch does not move.
+    parts = (np.nan_to_num(own[:, numbers.moving]) for own in numbers.values)
+    low, high = np.stack([np.quantile(own, [0.15, 0.85], axis=0) for own in parts], 1)
+    sizes, spreads = np.maximum(np.abs(low), np.abs(high)), high - low
+    usual_size, usual_spread = np.quantile([sizes, spreads], 0.5, axis=1, method="lower")
     # Only a dimension that most episodes use has a usual size.
     used = usual_spread > 1e-5
     for number, size, spread in zip(episodes.ids, sizes[:, used], spreads[:, used], strict=True):
@@ -253,8 +269,8 @@ def _other_units(episodes: Episodes, what: str, numbers: Numbers) -> Iterator[Fi
                 yield Finding(
                     "warning",
                     "other units",
-                    f"the {what} is about {np.median(far):,.0f} times {word} than in most "
-                    f"episodes, in {len(far)} of its {len(numbers.labels)} dimensions.",
+                    f"the {what} is about {np.median(far):,.0f} times {word} than in the usual "
+                    f"episode, in {len(far)} of its {len(numbers.labels)} dimensions.",
                     "Degrees are 57 times radians, and millimetres 1,000 times metres. Convert "
                     "the episode, or exclude it.",
                     [number],
@@ -266,12 +282,14 @@ def _duplicates(episodes: Episodes, state: Numbers, action: Numbers) -> Iterator
     groups = collections.defaultdict(list)
     for place, number in enumerate(episodes.ids):
         steps = range(len(state.values[place]))
-        if state.moves(place, steps) or action.moves(place, steps):
+        # Without a state, a few different actions are easily the same by chance.
+        is_rich = state.labels or len(np.unique(action.values[place], axis=0)) >= FEWEST_ROWS
+        if is_rich and (state.moves(place, steps) or action.moves(place, steps)):
             groups[digest(state.values[place], action.values[place])].append(number)
     remedy = "They count twice, and a split may put one on each side. Exclude all but one."
     for ids in groups.values():
         if ids[1:]:
-            problem = "these are the same, number for number."
+            problem = "their states and actions are the same, number for number."
             yield Finding("warning", "duplicate episodes", problem, remedy, ids)
 
 
@@ -287,3 +305,4 @@ def motion_faults(episodes: Episodes, state: Numbers, action: Numbers) -> Iterat
         yield from _frozen(episodes, state, action)
     if episodes._has("action") and episodes._has("state"):
         yield from _copied(episodes, state, action)
+        yield from _frozen_states(episodes, state, action)

@@ -80,7 +80,7 @@ def _without_failed(found: Episodes, ids: Ints, asked: bool) -> tuple[Ints, list
     if not len(failed := np.intersect1d(ids, found._index.subsets.get(FAILED, []))):
         return ids, []
     if asked or len(failed) == len(ids) or as_first_released():
-        problem = f"marked as failed, and {len(failed):,} of the {len(ids):,} in use."
+        problem = "marked as failed, and in use."
         remedy = "A policy would learn to fail. Leave them out with exclude='failed' (--exclude)."
         if len(failed) == len(ids):
             remedy = "A policy would learn to fail. For cloning, open the successful ones."

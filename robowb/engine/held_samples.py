@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from ..base.files import digest
+from ..data.episodes import Episodes
 from ..data.sampled import Sampled
 from ..data.windows import Windows
 
@@ -33,16 +35,25 @@ def held_samples(data: Any, depth: int = _DEEPEST) -> list[Sampled]:
     return list({id(own): own for item in items for own in held_samples(item, depth - 1)}.values())
 
 
+def _dataset(episodes: Episodes) -> str:
+    """Stands for a whole dataset and for its copies, by some rows from all over it."""
+    index = episodes._index
+    if not index.columns:
+        return os.path.realpath(episodes.path)
+    rows = [own[:: 1 + len(own) // 1000] for own in index.arrays.values() if own.dtype.kind != "S"]
+    return digest(*map(np.ascontiguousarray, rows))
+
+
 def episodes_in(data: Any) -> set[tuple[str, int]]:
     """The dataset and the id of each episode that surely gives samples to some data."""
     if isinstance(data, Sampled):
-        places = ((os.path.realpath(own.path), own.ids) for own in data._episodes())
+        places = ((_dataset(own), own.ids) for own in data._episodes())
         return {(path, number) for path, ids in places for number in ids}
     if isinstance(data, ConcatDataset):
         return set[tuple[str, int]]().union(*map(episodes_in, data.datasets))
     if isinstance(data, Subset) and isinstance(windows := data.dataset, Windows):
         used = np.unique(np.searchsorted(windows._ends, data.indices, "right"))
-        path = os.path.realpath(windows.episodes.path)
+        path = _dataset(windows.episodes)
         return {(path, number) for number in np.take(windows.episodes.ids, used).tolist()}
     # A wrapper of another length picks samples in a way of its own.
     held = held_samples(data)

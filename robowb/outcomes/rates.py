@@ -52,10 +52,11 @@ class Paired(NamedTuple):
     only_second: int
 
     def __repr__(self) -> str:
+        test = f" [{100 * self.low:+.0f}, {100 * self.high:+.0f}], p = {self.p:.2g}"
         return (
-            f"{100 * self.difference:+.1f} points [{100 * self.low:+.0f}, {100 * self.high:+.0f}], "
-            f"p = {self.p:.2g}: of {self.episodes} episodes, {self.only_first} were solved only by "
-            f"the first and {self.only_second} only by the second"
+            f"{100 * self.difference:+.1f} points{'' if math.isnan(self.p) else test}: of "
+            f"{self.episodes} episodes, {self.only_first} were solved only by the first and "
+            f"{self.only_second} only by the second"
         )
 
 

@@ -71,6 +71,15 @@ def _mean(rows: Sequence[Row], column: str) -> float:
     return float(np.mean(np.array(values, float))) if values else math.nan
 
 
+class _Noted(Paired):
+    """A paired test that shows what a reader must know of its episodes."""
+
+    remarks: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        return ". ".join([super().__repr__(), *self.remarks])
+
+
 def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
     mine, theirs = (
         {(row["env"], row["seed"], row["start"]): row for row in rows} for rows in (first, second)
@@ -84,8 +93,14 @@ def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
         return paired([], [])
     found = paired(*([own[key]["outcome"] == "success" for key in mine] for own in (mine, theirs)))
     if _are_repeated([*first, *second]):
-        return found._replace(low=math.nan, high=math.nan, p=math.nan)
-    return found
+        found = found._replace(low=math.nan, high=math.nan, p=math.nan)
+    noted = _Noted(*found)
+    noted.remarks = [f"There is no test, because {REPEATED}"] * math.isnan(found.p) + [
+        f"The {which} crashed or hung in {len(broken)}, which count as not solved"
+        for which, rows in [("first", first), ("second", second)]
+        if (broken := _crashes(rows))
+    ]
+    return noted
 
 
 class Rollouts:

@@ -140,7 +140,7 @@ def convert_episodes(
             )
     if names := conversion.left_out:
         note(
-            "Left out, since they do not hold a few numbers for each row: "
+            "Left out, since robowb does not read them as columns or cameras: "
             f"{', '.join(some(names, 5))}."
         )
     with staged(path) as written:

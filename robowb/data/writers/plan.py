@@ -57,20 +57,18 @@ class Conversion:
         }
         chosen = [what for what in ("state", "action") if episodes._has(what)]
         whole = {name for what in chosen for name in episodes._vector(what).names}
-        whole = {episodes._index.known_as(name) for name in whole} | {*episodes._cameras.values()}
+        whole = {episodes._index.known_as(name) for name in whole} | {*episodes._index.cameras}
         others = [name for name in episodes.columns if name not in BOOKKEEPING | whole]
         others += ["timestamp"] * _has_own_clock(episodes)
         index = episodes._index
         self.depth = {k: index.depth[v] for k, v in episodes._cameras.items() if v in index.depth}
         rows = index.rows(episodes._positions)
-        used = episodes._text_numbers(rows)
-        self.texts = [
-            name
-            for name, numbers in index.texts.items()
-            if name != episodes._instruction
-            and (numbers[rows] != used).any()
-            and any(index.tasks[number] for number in np.unique(numbers[rows]))
-        ]
+        # One name for each different text column.
+        distinct = {episodes._text_numbers(rows).tobytes(): episodes._instruction}
+        for name, numbers in index.texts.items():
+            if any(index.tasks[number] for number in np.unique(numbers[rows])):
+                distinct.setdefault(numbers[rows].tobytes(), name)
+        self.texts = [name for name in distinct.values() if name != episodes._instruction]
         uneven = [name for name in others if episodes._errors([name])]
         self.left_out = [*episodes._index.about["left_out"], *uneven]
         self.vectors = {
