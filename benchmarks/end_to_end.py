@@ -117,7 +117,7 @@ def main(folder: Path) -> None:
     require_torchcodec()
     os.environ["ROBOWB_CACHE_DIR"] = str(folder / "cache")
     scenes = robowb.open_dataset(panning_scenes(folder / "scenes.h5"))
-    dataset = scenes.convert(folder / "dataset", "lerobot", size=SIZE)
+    dataset = scenes.convert(folder / "dataset", "lerobot", size=SIZE, codec="av1")
     (folder / "scenes.h5").unlink()
     best, cases = functools.cache(functools.partial(best_settings, dataset)), dict[str, Any]()
     for size, epochs in CASES:

@@ -104,7 +104,7 @@ def main(folder: Path) -> None:
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     source = robowb.open_dataset(os.environ.get("DATA") or panning_scenes(folder / "scenes.h5"))
-    root = source.convert(folder / "dataset", "lerobot", size=SIZE)
+    root = source.convert(folder / "dataset", "lerobot", size=SIZE, codec="av1")
     (folder / "scenes.h5").unlink(missing_ok=True)
     os.sync()
     began = time.perf_counter()

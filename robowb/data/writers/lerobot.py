@@ -22,6 +22,7 @@ import numpy as np
 from ...base.errors import BadInput
 from ...base.extras import explain_missing_extras, install_advice
 from ...base.files import read_json, write_json
+from ...base.processes import cores
 from ...base.progress import note
 from .plan import Conversion, short_name, unique_names
 
@@ -146,6 +147,7 @@ def write_lerobot(
                 vcodec="h264" if conversion.codec == "h264" else "libsvtav1"
             ),
             streaming_encoding=is_video,
+            image_writer_threads=0 if is_video else cores(),
             encoder_drop_on_full=False,
         )
         try:
