@@ -8,6 +8,7 @@ from commands import PAPERMILL, ROBOWB, ROOT, call, outputs
 import robowb
 
 
+@pytest.mark.exhaustive
 def test_the_cloned_policy_learns_and_its_report_shows_the_rollouts():
     smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
     call(ROBOWB, "run", "tutorials/behaviour_cloning", "--out", "run", "-p", "threads", 1, *smaller)
