@@ -85,11 +85,11 @@ class Episodes:
         self._cameras = choose_cameras(source.index, cameras)
         self._vectors: dict[str, Vector] = {}
         by_default = list(self._cameras) if cameras is None else []
+        known = {name for name in source.index.columns if is_default(source.index, name)}
         for what, given, usual in [
             ("state", state, source.reader.usual_state),
             ("action", action, source.reader.usual_action),
         ]:
-            known = {name for name in source.index.columns if is_default(source.index, name)}
             fitting = (names for names in usual if set(names) <= known)
             if (
                 names := next(fitting, None) if given is None else name_list(what, given)

@@ -48,13 +48,13 @@ def episodes_in(data: Any) -> set[tuple[str, int]]:
     """The dataset and the id of each episode that surely gives samples to some data."""
     if isinstance(data, Sampled):
         places = ((_dataset(own), own.ids) for own in data._episodes())
-        return {(path, number) for path, ids in places for number in ids}
+        return {(dataset, number) for dataset, ids in places for number in ids}
     if isinstance(data, ConcatDataset):
         return set[tuple[str, int]]().union(*map(episodes_in, data.datasets))
     if isinstance(data, Subset) and isinstance(windows := data.dataset, Windows):
         used = np.unique(np.searchsorted(windows._ends, data.indices, "right"))
-        path = _dataset(windows.episodes)
-        return {(path, number) for number in np.take(windows.episodes.ids, used).tolist()}
+        dataset = _dataset(windows.episodes)
+        return {(dataset, number) for number in np.take(windows.episodes.ids, used).tolist()}
     # A wrapper of another length picks samples in a way of its own.
     held = held_samples(data)
     is_whole = held and sum(map(len, held)) == len(data)

@@ -125,8 +125,8 @@ def _seen_episodes(run: RunFolder, prepared: Prepared) -> dict[str, int] | None:
 
 def _are_apart(prepared: Prepared) -> bool:
     """Whether training and validation are known to come from different datasets."""
-    places = [{path for path, _ in episodes_in(data)} for data in prepared.data()]
-    return len(places) == 2 and all(places) and places[0].isdisjoint(places[1])
+    used = [{dataset for dataset, _ in episodes_in(data)} for data in prepared.data()]
+    return len(used) == 2 and all(used) and used[0].isdisjoint(used[1])
 
 
 def _scales_from_data(run: RunFolder, prepared: Prepared, live: Method | None) -> Scales:

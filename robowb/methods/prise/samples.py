@@ -103,10 +103,11 @@ class Steps(Sampled):
 
     def values(self, column: str) -> Tensor:
         """The state or the action in every row."""
-        parts = [episode[column] for part in self.parts for episode in part]
+        values = torch.from_numpy(np.concatenate([p.values(column) for p in self.parts])).float()
         if column == "action" and self._lag:
-            parts = [np.vstack([own[1:], np.nan * own[:1]]) for own in parts]
-        return torch.from_numpy(np.concatenate(parts)).float()
+            values = values.roll(-1, 0)
+            values[torch.from_numpy(self.starts + self.lengths - 1)] = torch.nan
+        return values
 
     def __len__(self) -> int:
         return len(self._rows)
