@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-INPUT_SCALE, NEUTRAL_ROWS, AT_ONCE = 0.25, 4096, 64
+INPUT_SCALE = 0.25
+NEUTRAL_ROWS = 4096
+AT_ONCE = 64
 
 
 class Experiment:
@@ -41,11 +43,13 @@ class Experiment:
             self.arrays[f"{split}_{name}"][which]
             for name in ("image", "direction", "mission_bow", "action")
         )
-        words, labels = torch.from_numpy(mission).float(), torch.from_numpy(action).long()
+        words = torch.from_numpy(mission).float()
+        labels = torch.from_numpy(action).long()
         return self.features(image, direction), words, labels
 
     def forward(self, x: Tensor, mission: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        h, context = [x], [mission @ C.T for C in self.C]
+        h = [x]
+        context = [mission @ C.T for C in self.C]
         for W, b, c in zip(self.W, self.b, context, strict=False):
             h.append(torch.tanh(F.linear(h[-1], W, b) + c))
         return h, context, F.linear(h[-1], self.W[-1], self.b[-1])
@@ -53,9 +57,11 @@ class Experiment:
     def predictors(self) -> list[tuple[Tensor, Tensor]]:
         """Also notes each layer's R² and relative residual in `fits`."""
         (_, *activity), context, _ = self.forward(*self.rows("train", slice(NEUTRAL_ROWS))[:2])
-        fitted, self.fits = [], []
+        fitted = []
+        self.fits = []
         for h, c in zip(map(Tensor.double, activity), map(Tensor.double, context), strict=True):
-            dh, dc = h - h.mean(0), c - c.mean(0)
+            dh = h - h.mean(0)
+            dc = c - c.mean(0)
             ridge = 1e-4 * torch.eye(h.shape[1])
             P = torch.linalg.solve(dh.T @ dh / len(h) + ridge, dh.T @ dc / len(h)).T
             fitted.append((P.float(), (c.mean(0) - P @ h.mean(0)).float()))
@@ -69,9 +75,11 @@ class Experiment:
             {"params": [*self.W, *self.Q], "weight_decay": 1e-4},
             {"params": self.b},
         ]
-        optimizer, history = torch.optim.SGD(groups, lr=0.03, momentum=0.9, fused=True), []
+        optimizer = torch.optim.SGD(groups, lr=0.03, momentum=0.9, fused=True)
+        history = []
         for batches in epochs:
-            predictors, total = self.predictors(), 0.0
+            predictors = self.predictors()
+            total = 0.0
             for batch in batches:
                 x, mission, action = self.rows("train", batch)
                 h, context, logits = self.forward(x, mission)
@@ -81,7 +89,8 @@ class Experiment:
                     self.W[layer].grad = -(error.T @ h[layer]) / len(x)
                     self.b[layer].grad = -error.mean(0)
                     if layer:
-                        Q, (P, bias) = self.Q[layer - 1], predictors[layer - 1]
+                        Q = self.Q[layer - 1]
+                        (P, bias) = predictors[layer - 1]
                         Q.grad = self.W[layer].grad
                         apical = error @ Q + context[layer - 1]
                         error = (apical - F.linear(h[layer], P, bias)) * (1 - h[layer] ** 2)
@@ -101,7 +110,8 @@ class Experiment:
         return self.forward(x, mission.float() * (not lesion))[2].argmax(1).tolist()
 
     def success(self, lesion: bool) -> float:
-        seeds, solved = self.arrays["rollout_seed"].tolist(), 0
+        seeds = self.arrays["rollout_seed"].tolist()
+        solved = 0
         level = self.about["env_id"]
         envs = [gymnasium.make(level, disable_env_checker=True) for _ in range(AT_ONCE)]
         for first in range(0, len(seeds), AT_ONCE):

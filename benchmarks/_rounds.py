@@ -14,7 +14,8 @@ def alternate[Figure](
     contenders: Mapping[str, Callable[[], Figure]], rounds: int
 ) -> dict[str, list[Figure]]:
     """Each contender's figure in each round. Who goes first rotates."""
-    names, found = list(contenders), {name: list[Figure]() for name in contenders}
+    names = list(contenders)
+    found = {name: list[Figure]() for name in contenders}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:

@@ -19,9 +19,12 @@ from _turns import STEADY
 from torch import Tensor, nn
 
 import robowb
-from robowb.engine.order import stream_indices
+from robowb.data.rng import stream_indices
 
-WIDTH, ROWS, LOG_EVERY, COMPARED_AT = 256, 65_536, 10, 12
+WIDTH = 256
+ROWS = 65_536
+LOG_EVERY = 10
+COMPARED_AT = 12
 DDP: dict[str, Any] = {"gradient_as_bucket_view": True}
 
 
@@ -67,14 +70,16 @@ class Regression(robowb.Method):
 
 
 def batches(size: int, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:
-    (x, y), rank = samples(), int(os.environ.get("RANK", 0))
+    (x, y) = samples()
+    rank = int(os.environ.get("RANK", 0))
     for step in itertools.count():
         rows = torch.from_numpy(stream_indices(0, step, size, ROWS)).chunk(ranks)[rank]
         yield x.index_select(0, rows), y.index_select(0, rows)
 
 
 def bare(size: int, ranks: int) -> None:
-    model, ticks = network(), Ticks()
+    model = network()
+    ticks = Ticks()
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, **DDP)
@@ -93,7 +98,8 @@ def lightning(size: int, ranks: int) -> None:
     class Module(L.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
-            self.model, self.ticks = network(), Ticks()
+            self.model = network()
+            self.ticks = Ticks()
 
         def training_step(self, batch: tuple[Tensor, Tensor], step: int) -> Tensor:
             loss = self.ticks.loss(self.model, batch, step)
@@ -135,7 +141,9 @@ def batch_for(milliseconds: float) -> int:
 
 
 def calibrate(microseconds: int) -> None:
-    model, size, (x, y) = network(), 64, samples()
+    model = network()
+    size = 64
+    (x, y) = samples()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(6):
         times = []
@@ -150,7 +158,9 @@ def calibrate(microseconds: int) -> None:
 
 
 if __name__ == "__main__":
-    who, size, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    who = sys.argv[1]
+    size = int(sys.argv[2])
+    ranks = int(sys.argv[3])
     torch.set_num_threads(1)
     if who == "calibrate":
         calibrate(size)

@@ -31,7 +31,8 @@ class Contender:
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
         folder.mkdir()
-        self._ticks, self._log = folder / "ticks", folder / "log"
+        self._ticks = folder / "ticks"
+        self._log = folder / "log"
         self._ticks.touch()
         self.family: list[psutil.Process] = []
         self._turns: list[tuple[float, float]] = []
@@ -67,7 +68,8 @@ class Contender:
 
     def steps_per_second(self) -> float:
         """Over the turns since the last call, from their first tick to their last."""
-        turns, self._turns = np.array(self._turns), []
+        turns = np.array(self._turns)
+        self._turns = []
         ticks = np.array([tick[0] for tick in self.ticks() if tick[0] > turns[0, 0]])
         first, last = (
             np.clip(tick - turns[:, 0], 0, np.diff(turns)[:, 0]) for tick in ticks[[0, -1]]
@@ -77,7 +79,9 @@ class Contender:
 
 def rates(ready: Mapping[str, Contender], rounds: int, turns: int) -> dict[str, list[float]]:
     """Each contender's steps a second in each round of so many turns, in a shuffled order."""
-    found, order, rng = {name: list[float]() for name in ready}, [*ready.values()], random.Random(0)
+    found = {name: list[float]() for name in ready}
+    order = [*ready.values()]
+    rng = random.Random(0)
     for _ in range(rounds):
         for _ in range(turns):
             rng.shuffle(order)

@@ -21,12 +21,12 @@ from _plain_babyai import Experiment
 from _rounds import alternate, conclude, middle, ratios, spread
 
 import robowb
-from robowb.engine.order import epoch_order
+from robowb.data.rng import epoch_order
 from robowb.envs.babyai import Level
-from robowb.methods.babyai.collecting import collect
-from robowb.methods.babyai.controls import control_validation, greedy_policy
+from robowb.methods.babyai.data import collect
+from robowb.methods.babyai.evaluate import control_validation, greedy_policy
 from robowb.methods.babyai.method import BabyAI
-from robowb.methods.babyai.network import Network
+from robowb.methods.babyai.model import Network
 
 ROUNDS = 5
 SCORES = ("validation_accuracy", "lesion_validation_accuracy", "success", "lesion_success")
@@ -58,14 +58,16 @@ def ours(method: BabyAI, **options: Any) -> Done:
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         run = robowb.fit(method, out=Path(folder, "run"), device="cpu", **options)
-        seconds, result = time.perf_counter() - began, run.result or {}
+        seconds = time.perf_counter() - began
+        result = run.result or {}
         losses = [row["train_loss"] for row in result["epoch_history"]]
     metrics = {name.replace("rollout_", ""): value for name, value in result["metrics"].items()}
     return Done(seconds, losses, [metrics[name] for name in SCORES])
 
 
 def plain(file: Path, start: dict[str, torch.Tensor], size: int, steps: int, seed: int) -> Done:
-    began, experiment = time.perf_counter(), Experiment(file, start)
+    began = time.perf_counter()
+    experiment = Experiment(file, start)
     rows = len(experiment.arrays["train_action"])
     cuts = range(size, rows, size)
     losses = experiment.train(

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 import robowb
 from robowb.base.processes import cores
 from robowb.methods.world_model import LeWM, WorldModel
-from robowb.methods.world_model.predictor import scrambled
+from robowb.methods.world_model.networks import scrambled
 
 with warnings.catch_warnings(action="ignore"):
     from stable_worldmodel import PlanConfig
@@ -61,11 +61,9 @@ class Tokens(nn.Module):
 def peer_model(method: WorldModel, model: LeWM) -> Any:
     """The peer's own classes, with our weights."""
     ours: Any = model.predictor
-    width, embedding, hidden = (
-        method.predictor_width,
-        method.embedding_width,
-        method.projector_width,
-    )
+    width = method.predictor_width
+    embedding = method.embedding_width
+    hidden = method.projector_width
     predictor = module.Predictor(
         num_frames=method.history,
         depth=method.predictor_layers,
@@ -111,7 +109,8 @@ def peer_model(method: WorldModel, model: LeWM) -> Any:
 
 def ours(model: LeWM, starts: Tensor, goals: Tensor) -> Tensor:
     """The peer draws all of one pair's noise before the next pair's, so this does too."""
-    generator, dtype = torch.Generator().manual_seed(SEED), model.pixel_mean.dtype
+    generator = torch.Generator().manual_seed(SEED)
+    dtype = model.pixel_mean.dtype
     shape = model.cem.candidates, model.horizon, 2 * model.frameskip
     noise = torch.empty(len(starts), model.cem.iterations, *shape, dtype=dtype)
     for piece in noise.flatten(0, 1):
@@ -123,7 +122,8 @@ def ours(model: LeWM, starts: Tensor, goals: Tensor) -> Tensor:
 
 
 def peer(model: LeWM, theirs: Any, starts: Tensor, goals: Tensor, at_once: int = 1) -> Tensor:
-    cem, count = model.cem, len(starts)
+    cem = model.cem
+    count = len(starts)
     solver = CEMSolver(theirs, at_once, cem.candidates, 1, cem.iterations, cem.elites, seed=SEED)
     solver.configure(
         action_space=gymnasium.spaces.Box(-1, 1, (count, 2)),
@@ -152,17 +152,20 @@ def pictures(count: int, size: int) -> tuple[Tensor, Tensor]:
 
 def gap(method: WorldModel, count: int) -> float:
     """The largest difference between the two sides' plans, in float64."""
-    model, frames = our_model(method).double(), pictures(count, method.size)
+    model = our_model(method).double()
+    frames = pictures(count, method.size)
     found = ours(model, *frames) - peer(model, peer_model(method, model), *frames)
     return float(found.abs().max())
 
 
 @torch.no_grad()
 def measure(preset: str) -> dict[str, Any]:
-    method, (count, rounds) = WorldModel(preset=preset), SIZES[preset]
+    method = WorldModel(preset=preset)
+    (count, rounds) = SIZES[preset]
     if not (difference := gap(method, count)) < 1e-9:
         raise SystemExit(f"At the {preset} size, the plans differ by up to {difference:.2g}.")
-    model, frames = our_model(method), pictures(count, method.size)
+    model = our_model(method)
+    frames = pictures(count, method.size)
     theirs = peer_model(method, model)
     contenders: dict[str, Callable[[], Tensor]] = {
         "ours": lambda: ours(model, *frames),

@@ -18,15 +18,18 @@ import torch
 
 import robowb
 from robowb.base.processes import cores
-from robowb.base.stopping import StopRequest
+from robowb.base.signals import StopRequest
 from robowb.engine.devices import torch_settings
-from robowb.engine.learner import Learner
-from robowb.engine.planning import options_for_machine
-from robowb.engine.prepared import Prepared
-from robowb.engine.ranks import Ranks
+from robowb.engine.distributed import Ranks
+from robowb.engine.method_data import PreparedMethod
+from robowb.engine.step import Learner
+from robowb.experiment.preflight import options_for_machine
 from robowb.methods.cte import CTE
 
-EPISODES, BATCH, ROUNDS, TOLERANCE = 32, 8, 5, 1e-3
+EPISODES = 32
+BATCH = 8
+ROUNDS = 5
+TOLERANCE = 1e-3
 
 
 class Side:
@@ -40,15 +43,18 @@ class Side:
             mock.patch.dict(os.environ, ROBOWB_CACHE_DIR=cache, ROBOWB_CACHE_BUDGET_GB=budget_gb),
         ):
             method.frame_encoder(None)
-            began, self.prepared = time.perf_counter(), Prepared(method)
+            began = time.perf_counter()
+            self.prepared = PreparedMethod(method)
             self.preparing = time.perf_counter() - began
         self.samples: Any = self.prepared.train.data
         self.learner = Learner(self.prepared, options, Ranks(device))
-        self.batches, self.done = self.learner.training_batches(0), 0
+        self.batches = self.learner.training_batches(0)
+        self.done = 0
 
     def step(self) -> tuple[float, float]:
         """The next step's seconds, its data included, and its loss."""
-        began, step = time.perf_counter(), self.learner.step_at(self.done)
+        began = time.perf_counter()
+        step = self.learner.step_at(self.done)
         loss = self.learner.update(step, next(self.batches), StopRequest())["loss"]
         self.done += 1
         return time.perf_counter() - began, loss

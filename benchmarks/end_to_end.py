@@ -22,7 +22,8 @@ from safetensors.torch import load_file
 import robowb
 from robowb.base.processes import cores
 
-EPOCH, ROUNDS = EPISODES * LENGTH // BATCH, 3
+EPOCH = EPISODES * LENGTH // BATCH
+ROUNDS = 3
 CASES = [("small", 1), ("small", 10), ("large", 1)]
 CELL = f"""
 import pathlib, time, robowb
@@ -61,10 +62,8 @@ def evict(dataset: Path) -> None:
 
 def ours(dataset: Path, size: str, steps: int) -> Trained:
     with tempfile.TemporaryDirectory() as name:
-        folder, parameters = (
-            Path(name),
-            f"data = {str(dataset)!r}\nsize = {size!r}\nsteps = {steps}",
-        )
+        folder = Path(name)
+        parameters = f"data = {str(dataset)!r}\nsize = {size!r}\nsteps = {steps}"
         notebook = write_notebook(folder / "cloning.ipynb", parameters, CELL)
         evict(dataset)
         cache = {"ROBOWB_CACHE_DIR": str(folder / "cache")}
@@ -106,7 +105,8 @@ def theirs(dataset: Path, size: str, steps: int, workers: int, threads: int) -> 
 
 def best_settings(dataset: Path, size: str) -> tuple[int, int]:
     """The workers and threads with which `lerobot-train` is fastest on a short run."""
-    every, steps = cores(), 100 if size == "small" else 20
+    every = cores()
+    steps = 100 if size == "small" else 20
     tried = {(0, every), (every // 2, every), (every, every), (every, 1), (every + 1, 1)}
     trials = {own: round(theirs(dataset, size, steps, *own).seconds, 1) for own in sorted(tried)}
     print(f"lerobot-train's seconds for {steps} {size} steps, by (workers, threads): {trials}")
@@ -119,9 +119,11 @@ def main(folder: Path) -> None:
     scenes = robowb.open_dataset(panning_scenes(folder / "scenes.h5"))
     dataset = scenes.convert(folder / "dataset", "lerobot", size=SIZE, codec="av1")
     (folder / "scenes.h5").unlink()
-    best, cases = functools.cache(functools.partial(best_settings, dataset)), dict[str, Any]()
+    best = functools.cache(functools.partial(best_settings, dataset))
+    cases = dict[str, Any]()
     for size, epochs in CASES:
-        work, name = (dataset, size, epochs * EPOCH), f"{size} policy, {epochs} epoch(s)"
+        work = (dataset, size, epochs * EPOCH)
+        name = f"{size} policy, {epochs} epoch(s)"
         contenders = {
             "ours": functools.partial(ours, *work),
             "peer": functools.partial(theirs, *work, *best(size)),

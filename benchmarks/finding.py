@@ -21,7 +21,8 @@ from torch.utils.data import Dataset
 
 import robowb
 
-ROUNDS, FILES = 5, 100_000
+ROUNDS = 5
+FILES = 100_000
 
 
 class Sine(robowb.Method):
@@ -83,7 +84,8 @@ def main() -> None:
         for index in range(FILES):
             np.save(f"samples/{index}.npy", np.full(1, index / FILES, np.float32))
         cases = {"readme": race(Sine()), "files": race(FromFiles())}
-    ours, peer = cases["files"]["ours"], cases["files"]["peer"]
+    ours = cases["files"]["ours"]
+    peer = cases["files"]["peer"]
     conclude(ours, peer, "seconds", peer / ours, cases=cases)
 
 

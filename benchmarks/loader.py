@@ -25,19 +25,25 @@ from torch.utils.data import DataLoader
 
 import robowb
 from robowb.base.processes import cores
-from robowb.data import budget
-from robowb.engine.batches import Batches, Samples
+from robowb.data import cache
+from robowb.engine.dataloader import Batches, Samples
 
-SIZE, BATCH, EPISODES, LENGTH = 256, 64, 40, 200
-ROUNDS, SECONDS = 5, 3.0
+SIZE = 256
+BATCH = 64
+EPISODES = 40
+LENGTH = 200
+ROUNDS = 5
+SECONDS = 3.0
 type Loader = Callable[[int], Iterator[Any]]
 
 
 def panning_scenes(path: Path) -> Path:
     """Noise at several scales, which costs a decoder about what a photograph does."""
-    generator, rows = np.random.default_rng(0), EPISODES * LENGTH
+    generator = np.random.default_rng(0)
+    rows = EPISODES * LENGTH
     with h5py.File(path, "w") as file:
-        file.attrs["fps"], file["ep_len"] = 20, [LENGTH] * EPISODES
+        file.attrs["fps"] = 20
+        file["ep_len"] = [LENGTH] * EPISODES
         file["action"], file["proprio"] = generator.normal(size=(2, rows, 7)).astype(np.float32)
         pixels = file.create_dataset("pixels", (rows, SIZE, SIZE, 3), np.uint8)
         for episode in range(EPISODES):
@@ -73,7 +79,8 @@ def samples_per_second(loader: Loader, workers: int) -> float:
     # The first batches were prepared while the workers started.
     for _ in itertools.islice(batches, 2 * workers + 2):
         pass
-    count, began = 0, time.perf_counter()
+    count = 0
+    began = time.perf_counter()
     while time.perf_counter() - began < SECONDS:
         next(batches)
         count += BATCH
@@ -126,14 +133,14 @@ def main(folder: Path) -> None:
     fast, slow, peer = (statistics.median(rates) for rates in rounds.values())
     figures = {"ours": fast, "peer": peer, "unit": "samples/s", "ratio": round(fast / peer, 1)}
     figures |= {"streamed": slow, "streamed_ratio": round(slow / peer, 2)}
-    cache = {
+    costs = {
         "frames": len(cached),
         "video_bytes": sum(file.stat().st_size for file in root.glob("videos/*/*/*")),
-        "cache_bytes": sum(entry["bytes"] for entry in budget.entries(root)),
+        "cache_bytes": sum(entry["bytes"] for entry in cache.entries(root)),
         "build_seconds": round(build_seconds, 1),
         "epochs_to_pay_off": round(build_seconds / (len(cached) * (1 / peer - 1 / fast)), 2),
     }
-    print(json.dumps(figures | cache | {"workers": best, "cores": cores(), "rounds": rounds}))
+    print(json.dumps(figures | costs | {"workers": best, "cores": cores(), "rounds": rounds}))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from _rounds import conclude, middle, ratios, spread
 from _trainers import COMPARED_AT, batch_for, command
 from _turns import rates, warmed_up
 
-CONTENDERS, ROUNDS = ("ours", "bare", "lightning", "deterministic"), 9
+CONTENDERS = ("ours", "bare", "lightning", "deterministic")
+ROUNDS = 9
 #: For a step of so many milliseconds, each contender's turns in a round.
 TURNS = {1: 8, 10: 20, 100: 40}
 
@@ -37,7 +38,8 @@ def main() -> None:
     for milliseconds, turns in TURNS.items():
         size = batch_for(milliseconds)
         for ranks in (1, 2):
-            found, name = race(size, ranks, turns), f"{milliseconds} ms, {ranks} rank(s)"
+            found = race(size, ranks, turns)
+            name = f"{milliseconds} ms, {ranks} rank(s)"
             against = {
                 "to_bare": ratios(found["ours"], found["bare"]),
                 "to_lightning": ratios(found["ours"], found["lightning"]),

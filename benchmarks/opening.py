@@ -25,9 +25,14 @@ import pyarrow.parquet as pq
 import robowb
 from robowb.data.video import encode
 
-EPISODES, ROUNDS, FPS, CAMERA = 53_000, 3, 5, "observation.images.image_0"
+EPISODES = 53_000
+ROUNDS = 3
+FPS = 5
+CAMERA = "observation.images.image_0"
 # 36 rows on average. A v3.0 file holds 500 episodes.
-LENGTHS, PER_FILE, TASKS = np.array([24, 30, 36, 42, 48]), 500, 20_000
+LENGTHS = np.array([24, 30, 36, 42, 48])
+PER_FILE = 500
+TASKS = 20_000
 
 
 def write(path: Path, columns: dict[str, Any]) -> None:
@@ -36,8 +41,10 @@ def write(path: Path, columns: dict[str, Any]) -> None:
 
 
 def write_rows(root: Path, is_v3: bool, lengths: Any) -> None:
-    generator, per_file = np.random.default_rng(0), PER_FILE if is_v3 else 1
-    firsts, videos = lengths.cumsum() - lengths, dict[int, Path]()
+    generator = np.random.default_rng(0)
+    per_file = PER_FILE if is_v3 else 1
+    firsts = lengths.cumsum() - lengths
+    videos = dict[int, Path]()
     for first in range(0, len(lengths), per_file):
         own = lengths[first : first + per_file]
         episode = np.repeat(first + np.arange(len(own)), own)
@@ -61,7 +68,8 @@ def write_rows(root: Path, is_v3: bool, lengths: Any) -> None:
 
 
 def write_metadata(root: Path, is_v3: bool, lengths: Any) -> None:
-    ids, ends = np.arange(len(lengths)), lengths.cumsum()
+    ids = np.arange(len(lengths))
+    ends = lengths.cumsum()
     texts = [f"put object {number} into the pot" for number in range(min(TASKS, len(ids)))]
     episodes = {"episode_index": ids, "length": lengths, "tasks": [[texts[n % TASKS]] for n in ids]}
     tasks = {"task_index": np.arange(len(texts)), "task": texts}
@@ -75,12 +83,14 @@ def write_metadata(root: Path, is_v3: bool, lengths: Any) -> None:
         episodes[f"videos/{CAMERA}/to_timestamp"] = in_file / FPS
         write(root / "meta/episodes/chunk-000/file-000.parquet", episodes)
         pa.table(tasks).to_pandas().set_index("task").to_parquet(root / "meta/tasks.parquet")
-        chunk, stem = "chunk-{chunk_index:03d}", "file-{file_index:03d}"
+        chunk = "chunk-{chunk_index:03d}"
+        stem = "file-{file_index:03d}"
     else:
         for name, table in [("episodes", episodes), ("tasks", tasks)]:
             lines = map(json.dumps, pa.table(table).to_pylist())
             (root / f"meta/{name}.jsonl").write_text("\n".join(lines))
-        chunk, stem = "chunk-{episode_chunk:03d}", "episode_{episode_index:06d}"
+        chunk = "chunk-{episode_chunk:03d}"
+        stem = "episode_{episode_index:06d}"
     kinds = dict.fromkeys(["action", "observation.state"], ("float32", [7]))
     kinds |= dict.fromkeys(["frame_index", "episode_index", "index", "task_index"], ("int64", [1]))
     kinds |= {"timestamp": ("float32", [1]), CAMERA: ("video", [32, 32, 3])}
@@ -124,12 +134,14 @@ def in_this_process(task: str, root: str) -> dict[str, float]:
     if task == "peer":
         from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-        began, rows = time.perf_counter(), len(LeRobotDataset("local/x", root=root))
+        began = time.perf_counter()
+        rows = len(LeRobotDataset("local/x", root=root))
     else:
-        from robowb.data.opening import open_dataset
+        from robowb.data.dataset import open_dataset
         from robowb.data.readers import lerobot  # noqa: F401
 
-        began, rows = time.perf_counter(), int(open_dataset(root).lengths.sum())
+        began = time.perf_counter()
+        rows = int(open_dataset(root).lengths.sum())
     return {"seconds": time.perf_counter() - began, "rows": rows}
 
 
@@ -151,7 +163,8 @@ def measure(root: Path, is_v3: bool, count: int) -> dict[str, Any]:
     for task in tasks:
         first, *later = (each[task]["seconds"] for each in rounds)
         found |= {f"{task}_first": round(first, 2), task: round(statistics.median(later), 3)}
-    began, command = time.perf_counter(), Path(sys.executable).with_name("robowb")
+    began = time.perf_counter()
+    command = Path(sys.executable).with_name("robowb")
     subprocess.run([command, "data", "info", root], stdout=subprocess.DEVNULL, check=True)
     found["command_seconds"] = round(time.perf_counter() - began, 2)
     return found | {"worker_megabytes": round(in_a_new_process("worker", root)["megabytes"], 1)}

@@ -19,12 +19,16 @@ from torch import Tensor
 
 from robowb.base.processes import cores
 from robowb.methods.prise.bpe import GAP, Vocabulary, end_to_end, spelt, trained_tokenizer
-from robowb.methods.prise.design import Design, Shapes
-from robowb.methods.prise.heads import TokenHead
-from robowb.methods.prise.skills import Skills
+from robowb.methods.prise.config import NetworkConfig, Shapes
+from robowb.methods.prise.model import TokenHead
+from robowb.methods.prise.networks import Skills
 
-STEPS, EPISODE, CODES, LIMITS = 1_000_000, 160, 10, (200, 5, 20)
-BATCH, ROUNDS = 64, 3
+STEPS = 1_000_000
+EPISODE = 160
+CODES = 10
+LIMITS = (200, 5, 20)
+BATCH = 64
+ROUNDS = 3
 
 
 def compared(ours: Callable[[], Any], peer: Callable[[], Any]) -> dict[str, float]:
@@ -55,14 +59,15 @@ def targets(episodes: Any, vocabulary: Vocabulary) -> dict[str, float]:
 
 
 def decoder_loss(vocabulary: Vocabulary, device: torch.device) -> dict[str, float]:
-    design = Design(vision="none")
+    design = NetworkConfig(vision="none")
     skills = Skills(design, Shapes([], 9, "raw", 0, 7))
-    head, book = TokenHead(skills, vocabulary.tokens, True).to(device), skills.codebook.detach()
-    z, action = (
-        torch.randn(BATCH, design.horizon, design.width),
-        torch.rand(BATCH, design.horizon, 7),
-    )
-    z, action, book = z.to(device), action.to(device), book.to(device)
+    head = TokenHead(skills, vocabulary.tokens, True).to(device)
+    book = skills.codebook.detach()
+    z = torch.randn(BATCH, design.horizon, design.width)
+    action = torch.rand(BATCH, design.horizon, 7)
+    z = z.to(device)
+    action = action.to(device)
+    book = book.to(device)
     valid = torch.rand(BATCH, design.horizon, device=device) < 0.98
 
     def gradients(costs: Tensor) -> list[Tensor]:

@@ -16,7 +16,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-RUNS, ROWS, ROUNDS = 1000, 1_000_000, 5
+RUNS = 1000
+ROWS = 1_000_000
+ROUNDS = 5
 ROBOWB = str(Path(sys.executable).with_name("robowb"))
 OURS = """
 import sys, robowb
@@ -72,7 +74,9 @@ def spread(seconds: list[float]) -> dict[str, float]:
 def main(folder: Path) -> None:
     write_runs(folder / "sweep")
     write_log(log := folder / "log.jsonl")
-    status, ours, peer = [], [], []
+    status = []
+    ours = []
+    peer = []
     for _ in range(ROUNDS):
         status.append(timed(ROBOWB, "status", folder / "sweep"))
         ours.append(timed(sys.executable, "-c", OURS, log))

@@ -15,12 +15,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import robowb
+from robowb.envs import tabletop
 from robowb.envs.simulator import Floats, Picture
-from robowb.envs.tabletop import env as look
-from robowb.envs.tabletop import scene as table
-from robowb.envs.tabletop.bodies import BODIES
+from robowb.envs.tabletop import BODIES
 
-SIZE, WORLDS, STEPS, ROUNDS, FINER = 64, 64, 20, 5, 4
+SIZE = 64
+WORLDS = 64
+STEPS = 20
+ROUNDS = 5
+FINER = 4
 
 
 def two_room_by_pillow(env: Any, state: Floats, camera: str) -> Picture:
@@ -36,33 +39,37 @@ def two_room_by_pillow(env: Any, state: Floats, camera: str) -> Picture:
 
 
 def tabletop_by_pillow(env: Any, state: Floats, camera: str) -> Picture:
-    scene, side = table.Scene(state[None]), SIZE * FINER
+    scene = tabletop.Scene(state[None])
+    side = SIZE * FINER
     tool = env.body.tool(scene.joints)[0]
-    centre, scale = (tool, side / look.WRIST_SPAN) if camera == "wrist" else (0, side)
-    draw = ImageDraw.Draw(picture := Image.new("RGB", (side, side), look.TABLE))
+    centre, scale = (tool, side / tabletop.WRIST_SPAN) if camera == "wrist" else (0, side)
+    draw = ImageDraw.Draw(picture := Image.new("RGB", (side, side), tabletop.TABLE))
 
     def pixels(places: Floats) -> Any:
         return ((places - centre) * [scale, -scale] + side / 2).tolist()
 
     def put(shape: Any, place: Floats, radius: float, colour: Any) -> None:
-        (x, y), r = pixels(place), radius * scale
+        (x, y) = pixels(place)
+        r = radius * scale
         shape([round(v) for v in (x - r, y - r, x + r - 1, y + r - 1)], tuple(map(int, colour)))
 
     for place, colour in zip(scene.pad_places[0], scene.pad_colours[0], strict=True):
-        put(draw.rectangle, place, table.PAD_RADIUS, look.PALE[int(colour)])
+        put(draw.rectangle, place, tabletop.PAD_RADIUS, tabletop.PALE[int(colour)])
     if env.body.links:
         points = env.body.points(scene.joints)[0]
-        draw.line(list(map(tuple, pixels(points))), look.ARM, round(2 * look.ARM_RADIUS * scale))
+        draw.line(
+            list(map(tuple, pixels(points))), tabletop.ARM, round(2 * tabletop.ARM_RADIUS * scale)
+        )
         for point in points[1:-1]:
-            put(draw.ellipse, point, 2 * look.ARM_RADIUS, look.ARM)
+            put(draw.ellipse, point, 2 * tabletop.ARM_RADIUS, tabletop.ARM)
     for speck in scene.specks[scene.dust > 0]:
-        put(draw.ellipse, speck, look.SPECK_RADIUS, look.DUST)
+        put(draw.ellipse, speck, tabletop.SPECK_RADIUS, tabletop.DUST)
     for place, colour, disc in zip(scene.places[0], scene.colours[0], scene.shapes[0], strict=True):
         shape, share = (draw.ellipse, 1.0) if disc else (draw.rectangle, 0.9)
-        put(shape, place, share * table.OBJECT_RADIUS, look.PALETTE[int(colour)])
-    put(draw.ellipse, tool, table.TOOL_RADIUS, look.TOOL)
+        put(shape, place, share * tabletop.OBJECT_RADIUS, tabletop.PALETTE[int(colour)])
+    put(draw.ellipse, tool, tabletop.TOOL_RADIUS, tabletop.TOOL)
     if not scene.lowered[0]:
-        put(draw.ellipse, tool, 0.55 * table.TOOL_RADIUS, look.TABLE)
+        put(draw.ellipse, tool, 0.55 * tabletop.TOOL_RADIUS, tabletop.TABLE)
     return np.asarray(picture.reduce(FINER))
 
 

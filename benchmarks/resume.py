@@ -14,7 +14,8 @@ from _notebooks import timed, write_notebook
 from _rounds import alternate, conclude, middle, ratios, spread
 from saving import compare_saving
 
-STOPS, ROUNDS = (100, 100_000), 9
+STOPS = (100, 100_000)
+ROUNDS = 9
 CELL = """
 import os, pathlib, time, torch, robowb
 
@@ -36,7 +37,8 @@ run = robowb.fit(Line(), out=out, steps=steps, device="cpu")
 
 def train(folder: Path, *arguments: object) -> tuple[float, int]:
     """The seconds until a command begins its last step, and that step's number."""
-    began, stepped = time.time(), folder / "stepped"
+    began = time.time()
+    stepped = folder / "stepped"
     timed("robowb", *arguments, folder=folder, env={"STEPPED": str(stepped)})
     moment, number = stepped.read_text().split()
     return float(moment) - began, int(number)

@@ -18,10 +18,12 @@ from torch import nn
 
 import robowb
 from robowb.base.processes import cores
-from robowb.envs.seeds import FINAL_SEEDS
+from robowb.envs.simulator import FINAL_SEEDS
 
 TASK = sys.argv[1] if sys.argv[1:] else "drawer-close"
-EPISODES, MAX_STEPS, ROUNDS = 200, 200, 5
+EPISODES = 200
+MAX_STEPS = 200
+ROUNDS = 5
 type Outcomes = list[tuple[bool, int]]
 
 
@@ -30,7 +32,8 @@ def cloned_network() -> nn.Module:
     data = robowb.open_dataset(robowb.collect(env, 50, noise=0.1).path, action="clean_action")
     states, actions = (torch.tensor(data.values(name)) for name in ("state", "action"))
     acted = actions.isfinite().all(1)
-    states, actions = states[acted], actions[acted]
+    states = states[acted]
+    actions = actions[acted]
     torch.manual_seed(0)
     layers = nn.Linear(39, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4)
     network = nn.Sequential(robowb.Normalizer(data.statistics("state")), *layers)
@@ -58,22 +61,28 @@ def peer(network: nn.Module) -> Outcomes:
     from metaworld.env_dict import ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
 
     env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{TASK}-v3-goal-observable"](seed=0)
-    env._freeze_rand_vec, env.seeded_rand_vec = False, True
+    env._freeze_rand_vec = False
+    env.seeded_rand_vec = True
     outcomes = []
     for seed in FINAL_SEEDS[:EPISODES]:
         env.seed(seed)
-        (observation, _), success, steps = env.reset(), False, 0
+        (observation, _) = env.reset()
+        success = False
+        steps = 0
         while not success and steps < MAX_STEPS:
             action = network(torch.tensor(observation, dtype=torch.float32).double()).numpy()
             observation, _, _, _, info = env.step(np.clip(action, -1, 1).astype(np.float32))
-            success, steps = bool(info["success"]), steps + 1
+            success = bool(info["success"])
+            steps = steps + 1
         outcomes.append((success, steps))
     return outcomes
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    network, seconds, found = cloned_network(), dict[str, list[float]](), []
+    network = cloned_network()
+    seconds = dict[str, list[float]]()
+    found = []
     for _ in range(ROUNDS):
         for contender in (ours, peer):
             began = time.perf_counter()

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 import robowb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SAVES, ROUNDS = 3, 5
+SAVES = 3
+ROUNDS = 5
 SAVE_EVERY = 1500 if DEVICE.type == "cuda" else 14
 # One more interval follows the last save, for its writing to fall into.
 STEPS = (SAVES + 1) * SAVE_EVERY - 1
@@ -77,7 +78,8 @@ def ours(method: Wide) -> tuple[float, int]:
 
 def peer(method: Wide) -> tuple[float, int]:
     torch.set_num_threads(1)
-    model, batch = method.build_model().to(DEVICE), method.train_data().to(DEVICE)
+    model = method.build_model().to(DEVICE)
+    batch = method.train_data().to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     with tempfile.TemporaryDirectory() as folder:
         for step in range(1, STEPS + 1):

@@ -16,12 +16,13 @@ import torch
 
 import robowb
 from robowb.base.processes import cores
-from robowb.data.threads import threads
+from robowb.data.rng import threads
 from robowb.methods.vla import VLA, Actor, Policy
-from robowb.methods.vla.design import Design
-from robowb.methods.vla.robots import Robot
+from robowb.methods.vla.config import PolicyConfig, Robot
 
-ROUNDS, FPS, STEPS = 5, 10, {"ours": 100, "peer": 20}
+ROUNDS = 5
+FPS = 10
+STEPS = {"ours": 100, "peer": 20}
 
 
 def observations(size: int) -> list[dict[str, Any]]:
@@ -37,7 +38,8 @@ def episode(actor: Actor, seen: list[dict[str, Any]], noise: Any) -> tuple[Any, 
 
     An episode's first step waits for the slow path on both sides, and is not counted.
     """
-    first, steps = actor.select_action(seen[0], noise), []
+    first = actor.select_action(seen[0], noise)
+    steps = []
     for observation in seen[1:]:
         began = time.perf_counter()
         actor.select_action(observation, noise)
@@ -50,10 +52,11 @@ def episode(actor: Actor, seen: list[dict[str, Any]], noise: Any) -> tuple[Any, 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    design = Design.of(VLA(preset="reference", backbone="frozen").config)
+    design = PolicyConfig.of(VLA(preset="reference", backbone="frozen").config)
     robot = Robot("arm2", 0, ["overhead", "wrist"], 5, 3, FPS)
     policy = Policy(design, [robot]).to(device).eval()
-    seen, noise = observations(design.image_size), torch.randn(design.chunk_size, 3)
+    seen = observations(design.image_size)
+    noise = torch.randn(design.chunk_size, 3)
     steps: dict[str, list[Any]] = {name: [] for name in STEPS}
     for number in range(ROUNDS):
         firsts = []

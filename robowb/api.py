@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['Run', 'fit', 'plot_metrics', 'configure']
 
-# %% ../nbs/api.ipynb #c16dc446
+# %% ../nbs/api.ipynb #ddde1b91
 import contextlib
 import copy
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from .base.errors import BadInput, Stopped, exit_quietly_on_stop
-from .base.job import current_job
 from .base.progress import Progress, in_notebook, shell, shown
+from .base.signals import current_job
 from .base.values import convert
-from .runs.branching import to_resume
 from .runs.folder import RunFolder
-from .runs.following import follow
 from .runs.metrics import headline_first
-from .runs.stopping import stop_runs
+from .runs.run_dir import to_resume
+from .runs.status import follow, stop_runs
 from .runs.trust import trust_run
 
 if TYPE_CHECKING:
@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import nn
 
-    from robowb.engine.calls import Call
     from robowb.engine.method import Method
-    from robowb.engine.origins import Origin
-    from robowb.outcomes.rollouts import Rollouts
+    from robowb.experiment.method_store import Origin
+    from robowb.runs.rollouts import Rollouts
 
 # %% ../nbs/api.ipynb #803ac0cd
 class Run(RunFolder):
@@ -70,7 +69,7 @@ class Run(RunFolder):
         A method of your own is rebuilt by running the source that is stored with the run. Pass
         `method` to build the model with that instead.
         """
-        from robowb.engine.reopening import load_model
+        from robowb.experiment.load import load_model
 
         return load_model(self, step, method or self._live)
 
@@ -86,7 +85,7 @@ class Run(RunFolder):
 
         The run is not changed. Rollouts and pictures are kept only if `out` names a new folder.
         """
-        from robowb.engine.reopening import evaluate_checkpoint
+        from robowb.experiment.load import evaluate_checkpoint
 
         return evaluate_checkpoint(self, step, changes, method or self._live, out)
 
@@ -97,26 +96,26 @@ class Run(RunFolder):
         """
         import pandas as pd
 
-        from robowb.engine.evaluations import evaluate_all
+        from robowb.experiment.load import evaluate_all
 
         results = evaluate_all(self, changes, self._live)
         return pd.DataFrame({"step": r["step"], **headline_first(r["metrics"])} for r in results)
 
     def weights(self) -> "pd.DataFrame":
         """One row for each checkpoint and tensor, with its `norm` and `drift` from the first."""
-        from robowb.analysis.weights import weight_history
+        from robowb.analysis.run_summary import weight_history
 
         return weight_history(self, most=len(self.checkpoints))
 
     def plot_weights(self) -> "Figure":
         """Each layer's norm and drift over the checkpoints."""
-        from robowb.analysis.weights import plot_weights
+        from robowb.analysis.run_summary import plot_weights
 
         return plot_weights(self.weights())
 
     def rollouts(self, step: int | str | None = None, *, name: str | None = None) -> "Rollouts":
         """The result's rollouts, or the curve's at a step. `name` chooses among several."""
-        from robowb.analysis.played import one_of
+        from robowb.runs.rollouts import one_of
 
         return one_of(self, step, name)
 
@@ -146,18 +145,21 @@ class Run(RunFolder):
         need `allow_change`. With `out`, a new run branches off the checkpoint at `step`, the
         latest by default, and may change anything.
         """
-        from robowb.engine.calls import repeated_call
-        from robowb.engine.origins import from_run
+        from robowb.experiment.method_store import from_run
+        from robowb.experiment.preflight import repeated_call
+        from robowb.launch.fit import train
 
         with to_resume(self, step, out, changes) as (run, changes):
-            return _train(from_run(run, changes, self._live), repeated_call(run, changes))
+            origin = from_run(run, changes, self._live)
+            with _stop_is_no_crash():
+                return _trained(train(origin, repeated_call(run, changes), _watch), origin)
 
     def __repr__(self) -> str:
         status = self.status
         return f"<Run {shown(self)}: {status['state']}, step {status['step']} of {status['steps']}>"
 
     def _repr_html_(self) -> str:
-        from robowb.analysis.summary import main_curves, result_table, state_line
+        from robowb.analysis.run_summary import main_curves, result_table, state_line
 
         return (state_line(self) + main_curves(self) + result_table(self))._repr_html_()
 
@@ -180,7 +182,7 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
 
         refresh()
         if in_notebook():
-            from robowb.analysis.live import live_curves
+            from robowb.analysis.run_summary import live_curves
 
             # Nobody watches the cells of a notebook that `robowb run` executes.
             draw = stack.enter_context(live_curves(run, redraw=current_job() is None))
@@ -199,11 +201,8 @@ def _stop_is_no_crash() -> Iterator[None]:
         raise
 
 
-def _train(origin: "Origin", call: "Call") -> Run:
-    from robowb.engine.training import train
-
-    with _stop_is_no_crash():
-        run = Run(train(origin, call, _watch))
+def _trained(path: Path, origin: "Origin") -> Run:
+    run = Run(path)
     if not origin.entry.get("whole", True):
         run._live = copy.copy(origin.method)
     return run
@@ -243,11 +242,14 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
 
     Raises `BadInput` for what cannot be used, `Stopped` after a stop, and `RunFailed`.
     """
-    from robowb.engine.calls import new_call
-    from robowb.engine.origins import from_live
+    from robowb.experiment.method_store import from_live
+    from robowb.experiment.preflight import new_call
+    from robowb.launch.fit import train
 
     call = new_call({"out": out, **options})
-    return _train(from_live(method), call)
+    origin = from_live(method)
+    with _stop_is_no_crash():
+        return _trained(train(origin, call, _watch), origin)
 
 
 def plot_metrics(
@@ -271,10 +273,10 @@ def configure[M: "Method"](
     A variable is used if it is named like a field of `cls` or an option of `fit`, and is not
     `None`. Values that papermill has injected are first checked against the parameters cell.
     """
-    from robowb.base.injected import notebook_values
+    from robowb.base.parameters import notebook_values
     from robowb.engine.method import accepted_names
     from robowb.engine.options import OPTION_TYPES, options_among, read_options
-    from robowb.engine.planning import check_early
+    from robowb.experiment.preflight import check_early
 
     known = [*OPTION_TYPES, *accepted_names(cls)]
     given = notebook_values(variables, known, cls.__name__)

@@ -8,22 +8,23 @@ __all__ = ['evaluations', 'every_curve', 'group_runs', 'latest_rollouts', 'listi
            'table', 'time_spent', 'weight_history']
 
 # %% ../nbs/reporting.ipynb #5cbd2d2e
-from .analysis.exports import readable
+from .analysis.comparison import every_curve, overview
+from .analysis.comparison_tables import readable
 from .analysis.groups import group_runs
-from .analysis.overview import every_curve, overview
-from .analysis.played import latest_rollouts
-from robowb.analysis.summary import (
+from robowb.analysis.run_summary import (
     evaluations,
     media,
     parameters,
+    plot_weights,
     provenance,
     result_table,
     state_line,
+    time_spent,
+    weight_history,
 )
-from .analysis.time_spent import time_spent
-from .analysis.weights import plot_weights, weight_history
 from .base.display import listing, pairs, paragraph, table
 from .runs.folder import runs_to_report
+from .runs.rollouts import latest_rollouts
 
 _all_ = [
     "evaluations",

@@ -83,7 +83,8 @@ def broken_links(site: Path) -> set[str]:
 
 def main() -> str | None:
     """Returns what is wrong, if anything is."""
-    readme, site = (ROOT / "README.md").read_text(), ROOT / "_docs"
+    readme = (ROOT / "README.md").read_text()
+    site = ROOT / "_docs"
     with tempfile.TemporaryDirectory() as folder:
         nbs = shutil.copytree(ROOT / "nbs", Path(folder, "nbs"))
         shutil.copytree(ROOT / "robowb", Path(folder, "robowb"))

@@ -23,8 +23,8 @@ from nbformat import v4
 from robowb.base.files import file_digest
 from robowb.runs.checkpoints import checkpoint_folder, damage, fragments
 from robowb.runs.folder import RunFolder
-from robowb.runs.lock import is_held
-from robowb.runs.timing import TIMING_KEYS
+from robowb.runs.job_record import is_held
+from robowb.runs.metrics import TIMING_KEYS
 
 VICTIMS = ("rank", "torchrun", "kernel", "command", "all")
 MOMENTS = ("starting", "training", "saving", "evaluating")
@@ -57,7 +57,8 @@ class Kill:
 
 def plan(count: int, seed: int) -> list[Kill]:
     """Random kills, among which every victim meets every moment before any pair is repeated."""
-    draw, pairs = random.Random(seed), list(itertools.product(VICTIMS, MOMENTS))
+    draw = random.Random(seed)
+    pairs = list(itertools.product(VICTIMS, MOMENTS))
     order = [pair for _ in range(count) for pair in draw.sample(pairs, len(pairs))][:count]
     return [
         Kill(
@@ -83,11 +84,12 @@ def _has_log(torchrun: psutil.Process) -> bool:
     return any(file.path.endswith("torchrun.log") for file in torchrun.open_files())
 
 
-class Arena:
+class KillTrial:
     """A folder with the notebook. All that is started in it carries a mark in its environment."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.run = folder, folder / "killed"
+        self.folder = folder
+        self.run = folder / "killed"
         shutil.copy(Path(__file__).with_name("chaos_method.py"), folder)
         parameters = f"out = 'killed'\nsteps = {steps}\nnproc = 1\nworkers = 1"
         cells = [v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})]
@@ -182,10 +184,8 @@ class Arena:
         wait_for(lambda: not self.processes(), "the other processes to end", 60)
         # A dying process loses its environment an instant before its locks.
         wait_for(lambda: not is_held(self.run), "the lock to be free", 5)
-        state, saved = (
-            self.status().get("state", "not begun"),
-            self.status() and RunFolder(self.run).checkpoints,
-        )
+        state = self.status().get("state", "not begun")
+        saved = self.status() and RunFolder(self.run).checkpoints
         if state in ("running", "finished") or "Traceback" in self.said:
             raise Failed(f"After the kill the run is {state}, and the command said:\n{self.said}")
         for step in saved or []:
@@ -211,23 +211,24 @@ def _outcome(path: Path) -> dict[str, Any]:
 def chaos(kills: Sequence[Kill], folder: Path, tell: Callable[[str], None]) -> None:
     """Put a run through the kills, and compare it with an unbroken one. Raises `Failed`."""
     steps = 40 * len(kills) + 40
-    arena = Arena(folder, steps)
+    trial = KillTrial(folder, steps)
     try:
-        arena.finish("run", "chaos.ipynb", "--out", "unbroken", "-p", "workers", 0)
+        trial.finish("run", "chaos.ipynb", "--out", "unbroken", "-p", "workers", 0)
         for number, kill in enumerate(kills, start=1):
             what = f"{number:2} {kill.victim} while {kill.moment} (nproc {kill.nproc})"
-            tell(f"{what}: {arena.strike(kill)}")
+            tell(f"{what}: {trial.strike(kill)}")
             if kill.victim == "rank":
-                tell(f"   {arena.said.splitlines()[-1].partition('. ')[0]}")
-        arena.finish("resume", "killed", "--nproc", 1)
+                tell(f"   {trial.said.splitlines()[-1].partition('. ')[0]}")
+        trial.finish("resume", "killed", "--nproc", 1)
     finally:
-        for process in arena.processes():
+        for process in trial.processes():
             process.kill()
 
-    ours, unbroken = _outcome(arena.run), _outcome(folder / "unbroken")
+    ours = _outcome(trial.run)
+    unbroken = _outcome(folder / "unbroken")
     if differing := [name for name in ours if ours[name] != unbroken[name]]:
         raise Failed(f"The killed run differs from the unbroken one in {', '.join(differing)}.")
-    logged = collections.Counter(row["step"] for row in RunFolder(arena.run).rows("train"))
+    logged = collections.Counter(row["step"] for row in RunFolder(trial.run).rows("train"))
     if logged != collections.Counter(range(1, steps + 1)):
         raise Failed("metrics.jsonl does not have each step once.")
     tell(
@@ -241,7 +242,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="chaos-"))
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     try:
         chaos(plan(arguments.kills, arguments.seed), folder, lambda line: print(line, flush=True))
     except Failed as failure:

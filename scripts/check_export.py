@@ -22,7 +22,8 @@ def modules(package: Path) -> dict[Path, str]:
 
 def notebook_faults() -> list[str]:
     """The slips that nbdev passes over in silence."""
-    faults, exporters = [], collections.defaultdict(list)
+    faults = []
+    exporters = collections.defaultdict(list)
     for path in sorted((ROOT / "nbs").rglob("*.ipynb")):
         if ".ipynb_checkpoints" in path.parts:
             continue
@@ -49,7 +50,8 @@ def main() -> str | None:
     """Returns what is wrong, if anything is."""
     if faults := notebook_faults():
         return "\n".join(faults)
-    package, fresh = ROOT / "robowb", fresh_export()
+    package = ROOT / "robowb"
+    fresh = fresh_export()
     present = modules(package)
     stale = sorted(name for name in fresh | present if fresh.get(name) != present.get(name))
     if "--write" in sys.argv:

@@ -21,11 +21,11 @@ from torch.utils import backend_registration as backends
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robowb
-from robowb.base.stopping import StopRequest
-from robowb.engine.learner import Learner
-from robowb.engine.planning import options_for_machine
-from robowb.engine.prepared import Prepared
-from robowb.engine.ranks import Ranks
+from robowb.base.signals import StopRequest
+from robowb.engine.distributed import Ranks
+from robowb.engine.method_data import PreparedMethod
+from robowb.engine.step import Learner
+from robowb.experiment.preflight import options_for_machine
 
 aten = torch.ops.aten
 
@@ -85,7 +85,8 @@ class Waits(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.places, self.computes = collections.Counter[str](), False
+        self.places = collections.Counter[str]()
+        self.computes = False
         self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def _note(self) -> None:
@@ -133,7 +134,7 @@ class Waits(TorchDispatchMode):
 
 def waits_in_a_step(method: robowb.Method, **given: Any) -> collections.Counter[str]:
     """Do two updates, and return where the second waits."""
-    prepared = Prepared(method)
+    prepared = PreparedMethod(method)
     options = options_for_machine(prepared.method.defaults(given) | given | {"device": "cpu"})
     learner = Learner(prepared, options, Ranks(torch.device("cpu")))
     with contextlib.closing(learner.training_batches(0)) as loaded:

@@ -16,9 +16,10 @@ from reference_methods import METHODS
 
 import robowb
 from robowb.base.errors import check_names
-from robowb.cli import exit_code
+from robowb.cli.main import exit_code
 
-STEPS, WARM_UP = 12, 4
+STEPS = 12
+WARM_UP = 4
 
 
 def on_gpus(method: robowb.Method, folder: Path) -> str:
@@ -28,7 +29,8 @@ def on_gpus(method: robowb.Method, folder: Path) -> str:
         method, out=folder / "run", steps=STEPS, device="cuda", launcher="torchrun", **rarely
     )
     rate = statistics.median(row["steps_per_second"] for row in run.rows("train")[1:])
-    options, peak = run.manifest["options"], (run.result or {})["peak_gpu_bytes"]
+    options = run.manifest["options"]
+    peak = (run.result or {})["peak_gpu_bytes"]
     return (
         f"{rate:.3g} steps/s of {options['batch_size']} samples in {options['precision']}, on "
         f"{options['nproc']} × {run.manifest['hardware']['gpu']}; peak {peak / 1e9:.2f} GB"
@@ -43,7 +45,9 @@ def on_fake_tensors(method: robowb.Method) -> str:
 
 def main(names: list[str]) -> None:
     check_names(names, METHODS, "There is no method")
-    lines, failed, real = [], False, torch.cuda.is_available()
+    lines = []
+    failed = False
+    real = torch.cuda.is_available()
     for name in names or METHODS:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ |= {"ROBOWB_CACHE_DIR": f"{scratch}/cache", "ROBOWB_WANDB_MODE": "disabled"}
@@ -52,7 +56,8 @@ def main(names: list[str]) -> None:
                 found = on_gpus(method, Path(scratch)) if real else on_fake_tensors(method)
             except Exception as error:
                 traceback.print_exc()
-                found, failed = f"FAILED with the {type(error).__name__} above", True
+                found = f"FAILED with the {type(error).__name__} above"
+                failed = True
         lines.append(f"{name:12} {found}")
     print("", *lines, sep="\n")
     if not real:

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import robowb
-from robowb import cli, reporting
+from robowb import reporting
 from robowb.base.settings import Settings
-from robowb.batch.notebooks import Notebook, every_shipped, open_notebook, shipped
+from robowb.cli import main as cli
 from robowb.engine.method import declared_fields
 from robowb.engine.options import Options
+from robowb.jobs.notebooks import Notebook, every_shipped, open_notebook, shipped
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/interface.md"
 MARK = "<!-- What follows is written by scripts/interface.py. -->\n"
@@ -122,7 +123,8 @@ def public_names() -> dict[str, list[str]]:
 
 
 def commands(parser: argparse.ArgumentParser) -> Iterator[str]:
-    words, below = [parser.prog], []
+    words = [parser.prog]
+    below = []
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             below = list(action.choices.values())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from robowb.analysis.intervals import difference, estimate, improvement
+from robowb.analysis.statistics import difference, estimate, improvement
 from robowb.base.progress import print_columns
 
 TRIALS = 2000
@@ -35,8 +35,10 @@ def collapsing(seeds: int) -> Scores:
 
 def coverage(draw: Callable[[int], Scores], seeds: int) -> dict[str, float]:
     """The second group is the first's like, lower by the deviation of a task's scores."""
-    many, others = draw(400_000), draw(400_000)
-    shift, pooled = float(many.std(axis=1).mean()), np.sort(many, axis=None)
+    many = draw(400_000)
+    others = draw(400_000)
+    shift = float(many.std(axis=1).mean())
+    pooled = np.sort(many, axis=None)
     middle = pooled[len(pooled) // 4 : -len(pooled) // 4].mean()
     truths = [many.mean(), middle, shift, (many > others - shift).mean(), many.mean()]
     held = []

@@ -2,8 +2,8 @@
 
 import sys
 
-from robowb.cli import exit_code
-from robowb.studies import learn
+from robowb.cli.main import exit_code
+from robowb.cli.studies import learn
 
 if __name__ == "__main__":
     sys.exit(exit_code(lambda: learn(sys.argv[1])))

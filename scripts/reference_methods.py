@@ -27,11 +27,14 @@ TASKS = ("open the door", "lift the cup")
 
 def recordings(folder: Path, episodes: int, length: int) -> str:
     """Two cameras, a state, and Bridge's seven actions."""
-    rng, rows = np.random.default_rng(0), episodes * length
+    rng = np.random.default_rng(0)
+    rows = episodes * length
     with h5py.File(path := folder / "noise.h5", "w") as file:
-        file.attrs["fps"], file["ep_len"] = 5, [length] * episodes
+        file.attrs["fps"] = 5
+        file["ep_len"] = [length] * episodes
         file["task"] = [TASKS[number % 2] for number in range(episodes)]
-        file["proprio"], file["action"] = rng.normal(size=(rows, 9)), rng.random((rows, 7))
+        file["proprio"] = rng.normal(size=(rows, 9))
+        file["action"] = rng.random((rows, 7))
         for camera in ("front", "wrist"):
             file[camera] = rng.integers(256, size=(rows, 32, 32, 3), dtype=np.uint8)
     return str(path)

@@ -14,7 +14,7 @@ import psutil
 from nbformat import v4
 
 import robowb
-from robowb.runs.timing import TIMING_KEYS
+from robowb.runs.metrics import TIMING_KEYS
 
 ROOT = Path(__file__).resolve().parent.parent
 ROBOWB, PAPERMILL = (str(Path(sys.executable).with_name(n)) for n in ("robowb", "papermill"))

@@ -22,7 +22,7 @@ from recordings import TOP, edit_info, edit_table, record
 
 import robowb
 from robowb.base.errors import BadInput
-from robowb.methods.babyai.demonstrations import Demonstrations
+from robowb.methods.babyai.data import Demonstrations
 
 SPARE_MEMORY = 10**9
 DATA, VIDEO = "data/chunk-000/file-000.parquet", f"videos/{TOP}/chunk-000/file-000.mp4"

@@ -11,7 +11,7 @@ from commands import ROOT, weights_of
 import robowb
 from robowb.envs.babyai import demonstrate
 from robowb.methods.babyai import BabyAI, Demonstrations, collect
-from robowb.methods.babyai.demonstrations import Split
+from robowb.methods.babyai.data import Split
 
 SUPPLIED = ROOT.parent / "shared/data/babyai/reference_format.npz"
 

@@ -18,7 +18,8 @@ from recordings import TOP, marked, record, write_video
 from toys import Encoder
 
 from robowb import Windows, open_dataset
-from robowb.data import budget, features
+from robowb.data import features
+from robowb.data.cache import clear, entries
 
 LENGTHS = {0: 20, 1: 14, 2: 17}
 
@@ -71,7 +72,7 @@ def test_the_cache_is_keyed_by_content(capsys):
 def test_another_process_is_sent_no_frames_and_clearing_hurts_no_reader():
     windows = Windows(open_dataset(record("set", LENGTHS)))
     before, sent = everything(windows), pickle.dumps(windows)
-    assert len(sent) < 5000 and budget.clear() and not budget.entries()
+    assert len(sent) < 5000 and clear() and not entries()
     assert torch.equal(everything(windows), before)
     assert torch.equal(everything(pickle.loads(sent)), before)
 
@@ -88,14 +89,14 @@ def test_a_killed_build_continues_and_runs_share_one_build():
     lengths = dict.fromkeys(range(12), 10)
     episodes = open_dataset(record("set", lengths))
     slowly = """
-import os, time, robowb.cli, robowb.data.frames, robowb.data.store
-robowb.data.store.SECONDS_BETWEEN_COMMITS = 0
+import os, time, robowb.cli.main, robowb.data.frames
+robowb.data.frames.SECONDS_BETWEEN_COMMITS = 0
 decoded = robowb.data.frames.Frames.decoded
 def until_the_fifth(self, position, most):
     time.sleep(600 * (position >= 4))
     return decoded(self, position, most)
 robowb.data.frames.Frames.decoded = until_the_fifth
-robowb.cli.main()
+robowb.cli.main.main()
 """
 
     def cached():

@@ -14,9 +14,9 @@ from torch import nn
 from toys import SHORT, Line
 
 import robowb
-from robowb.analysis.weights import plot_weights, weight_history
-from robowb.engine.learner import Learner
-from robowb.engine.state import Snapshot
+from robowb.analysis.run_summary import plot_weights, weight_history
+from robowb.engine.checkpoint import Snapshot
+from robowb.engine.step import Learner
 
 
 def cut_short(file):

@@ -14,9 +14,9 @@ from scipy import stats
 from toys import Line, Steering
 
 import robowb
-from robowb.analysis import weights
-from robowb.analysis.overview import overview
-from robowb.engine import evaluations
+from robowb.analysis import run_summary
+from robowb.analysis.comparison import overview
+from robowb.experiment import load
 
 ODD = "<b>=1+1_&"
 
@@ -88,13 +88,13 @@ def test_runs_are_paired_by_seed_on_their_episodes_and_names_stay_text():
 
 def test_every_checkpoint_is_evaluated_once(monkeypatch):
     run = robowb.fit(Line(), out="run", steps=4, save_every=2, lr=0.1, device="cpu")
-    seen, evaluate = [], evaluations.evaluate_checkpoint
+    seen, evaluate = [], load.evaluate_checkpoint
 
     def spy(run, step, *more):
         seen.append(step)
         return evaluate(run, step, *more)
 
-    monkeypatch.setattr(evaluations, "evaluate_checkpoint", spy)
+    monkeypatch.setattr(load, "evaluate_checkpoint", spy)
 
     frame = run.evaluate_all(device="cpu")
     assert frame["weight"].tolist() == [run.load(step)[1].weight.item() for step in (0, 2, 4)]
@@ -110,7 +110,7 @@ def test_every_checkpoint_is_evaluated_once(monkeypatch):
 
 def test_weights_are_read_from_the_checkpoints():
     run = robowb.fit(Line(), steps=4, save_every=2, lr=0.1, device="cpu")
-    history = weights.weight_history(run).query("tensor == '1.weight'")
+    history = run_summary.weight_history(run).query("tensor == '1.weight'")
     values = [run.load(step)[1].weight.item() for step in (0, 2, 4)]
     assert history["rms"].tolist() == pytest.approx([abs(value) for value in values])
     assert history["change"].tolist() == pytest.approx([abs(value - values[0]) for value in values])

@@ -14,7 +14,7 @@ from commands import ROBOWB, call, files_of, wait_until
 from recordings import TOP, WRIST, assert_aligned, cut, edit_table, marks, record
 
 from robowb import BadInput, open_dataset
-from robowb.data.writers import packs
+from robowb.data import convert
 
 LENGTHS = {0: 6, 2: 5, 5: 4}
 # LeRobot's default, AV1, may drop a change as small as one mark.
@@ -55,7 +55,7 @@ def test_flat_hdf5_has_the_published_layout():
 
 @pytest.mark.parametrize(("codec", "member"), [("png", "top.png"), ("jpeg", "top.jpg")])
 def test_the_webdataset_library_reads_a_pack(codec, member, monkeypatch):
-    monkeypatch.setattr(packs, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(convert, "SHARD_BYTES", 40_000)
     pack = open_dataset(record("set", LENGTHS)).convert("pack", "wds", codec=codec, chunk=3)
     manifest = json.loads((pack / "manifest.json").read_text())
     shards = [str(pack / shard["file"]) for shard in manifest["shards"]]

@@ -15,8 +15,8 @@ import torch
 from commands import ROBOWB, call, curves_of, weights_of
 
 import robowb
+from nbs.examples import example
 from robowb.analysis.groups import group_runs
-from robowb.data.example import example
 from robowb.methods.cte import CTE, Codes, plots, tables
 
 QUICK = {"device": "cpu", "eval_every": 0, "steps": 2, "log_every": 1}

@@ -9,9 +9,9 @@ import torch
 from commands import ROOT
 
 import robowb
-from robowb.data.example import example
+from nbs.examples import example
 from robowb.methods.cte import CTE
-from robowb.methods.cte.encoders import load_encoder
+from robowb.methods.cte.networks import load_encoder
 
 QUICK = {"device": "cpu", "eval_every": 0, "steps": 2, "log_every": 1, "threads": 1}
 pytestmark = pytest.mark.xdist_group("pretrained classes")

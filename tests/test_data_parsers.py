@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from robowb.base.errors import BadInput
-from robowb.data.choosing import id_list
-from robowb.data.findings import ids_text
-from robowb.data.limits import DEEPEST, PastLimit, parse_json
-from robowb.data.pictures import read_size
-from robowb.data.readers.arrays import parse_array
-from robowb.data.readers.paths import fill_template
+from robowb.data.columns import id_list
+from robowb.data.images import read_size
+from robowb.data.limits import DEEPEST, PastLimit, ids_text, parse_json
+from robowb.data.readers.lerobot_meta import fill_template
+from robowb.data.readers.reader import parse_array
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

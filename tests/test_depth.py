@@ -12,8 +12,8 @@ from PIL import Image
 from recordings import TOP, edit_info, edit_table, record
 
 from robowb import BadInput, Mixture, Windows, open_dataset
-from robowb.data.one_camera import with_one_camera
-from robowb.methods.cte.encoders import Pixels
+from robowb.data.dataset import with_one_camera
+from robowb.methods.cte.networks import Pixels
 
 DEPTH = "observation.images.depth"
 MILLIMETRES = np.tile(np.linspace(300, 1500, 64).astype(np.uint16), (64, 1))[..., None]

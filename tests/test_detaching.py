@@ -11,7 +11,7 @@ import toys
 from commands import ROBOWB, call, started, step_of, wait_until, weights_of, write_notebook
 
 import robowb
-from robowb.base.detaching import detach
+from robowb.launch.detach import detach
 
 METHOD = """
 import os, time

@@ -10,7 +10,7 @@ from robots import observation, saved_vlm, two_robots
 from toys import Encoder, Everything, Line
 
 import robowb
-from robowb.data.example import example
+from nbs.examples import example
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE, Codes
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
@@ -113,7 +113,7 @@ def test_a_non_finite_loss_is_named_on_the_gpu():
 def test_features_are_cached_from_a_gpu_without_starting_cuda_here():
     script = """
 import torch, robowb, toys
-from robowb.data.example import example
+from nbs.examples import example
 
 def features(**options):
     windows = robowb.Windows(robowb.open_dataset(path), encoder=encoder, **options)

@@ -15,8 +15,8 @@ from commands import call, curves_of, files_of, weights_of
 from toys import SHORT, Line
 
 import robowb
-from robowb.base import disk
-from robowb.runs.lock import hold
+from robowb.base import progress
+from robowb.runs.job_record import hold
 
 
 def test_a_non_finite_loss_names_the_step_the_term_and_the_sample_and_spares_the_weights():
@@ -62,7 +62,7 @@ def test_the_disk_floor_is_checked_before_each_save(monkeypatch):
     unbroken = robowb.fit(Line(), out="unbroken", **SHORT)
     with monkeypatch.context() as patch:
         full = Path("run/checkpoints/step_000000006").exists
-        patch.setattr(disk, "free_bytes", lambda path: 10**6 if full() else 10**12)
+        patch.setattr(progress, "free_bytes", lambda path: 10**6 if full() else 10**12)
         with pytest.raises(
             robowb.RunFailed, match=r"Step 8 was not saved.*too full.*step 6 is kept"
         ):

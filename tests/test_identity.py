@@ -421,7 +421,7 @@ def test_an_upgrade_that_moves_modules_strands_no_run(monkeypatch):
         earlier.setitem(sys.modules, "robowb.of_old.terms", sys.modules[robowb.Term.__module__])
         earlier.setattr(robowb.Term, "__module__", "robowb.of_old.terms")
         run = fit(termed())
-    assert "robowb.of_old" in (run.path / "method/source.py").read_text()
+    assert "from robowb import Term" in (run.path / "method/source.py").read_text()
     assert fit(termed()).path == run.path and len(run.manifest["launches"]) == 1
     assert robowb.Run(run).resume(steps=8).result["step"] == 8
 
@@ -521,7 +521,7 @@ def test_a_field_called_config_is_refused_by_name(body):
 
 def test_a_choice_in_other_letters_is_the_same_run():
     from robowb.base.parameters import read_file
-    from robowb.batch.notebooks import open_notebook
+    from robowb.jobs.notebooks import open_notebook
 
     write("mine.yaml", "preset: SMOKE\ncondition: Bp")
     typed = open_notebook("babyai").check(read_file(Path("mine.yaml")))

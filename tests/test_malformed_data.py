@@ -17,7 +17,7 @@ from malformed import CASES, DATA, VIDEO, demos, flat, npz, pack, sample_member,
 from recordings import TOP, assert_aligned, edit_info, edit_table, record
 
 import robowb
-from robowb.data.hub import _files_of
+from robowb.data.formats import _files_of
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,13 @@ import pytest
 from commands import PAPERMILL, ROBOWB, ROOT, call, outputs, write_notebook
 
 import robowb
-from robowb.batch.notebooks import open_notebook, shipped
 from robowb.engine.method import declared_fields
 from robowb.engine.options import OPTION_TYPES
+from robowb.jobs.notebooks import open_notebook, shipped
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE
 from robowb.methods.prise import Adapt, Pretrain
-from robowb.methods.prise.stages import PARAMETERS, Stages
+from robowb.methods.prise.method import PARAMETERS, Stages
 from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
@@ -131,7 +131,7 @@ def test_the_wheel_carries_the_shipped_notebooks(tmp_path):
         built = hatchling.build.build_wheel(str(tmp_path))
     with zipfile.ZipFile(built) as wheel:
         wheel.extractall("site")
-    script = "import sys; sys.path.insert(0, 'site'); from robowb.batch.notebooks import shipped\n"
+    script = "import sys; sys.path.insert(0, 'site'); from robowb.jobs.notebooks import shipped\n"
     script += "for kind in ('train', 'reports', 'templates'): print(*shipped(kind).values())"
     found = [Path(path) for path in call(sys.executable, "-c", script).stdout.split()]
     assert [path.name for path in found] == [path.name for path in EVERY]

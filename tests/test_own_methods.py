@@ -10,7 +10,7 @@ from commands import call
 from toys import Line
 
 import robowb
-from robowb.engine.capture import Capture
+from robowb.experiment.capture import Capture
 from robowb.runs.contract import differences
 
 HELPER = """

@@ -11,7 +11,7 @@ from demonstrations import three_tasks
 import robowb
 from robowb.analysis.groups import group_runs
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary, plots, tables
-from robowb.methods.prise.stages import Stages
+from robowb.methods.prise.method import Stages
 
 pytestmark = pytest.mark.xdist_group("prise")
 

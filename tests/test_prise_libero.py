@@ -9,9 +9,9 @@ from test_libero import assets  # noqa: F401
 from test_prise import stages
 
 import robowb
-from robowb.envs.seeds import FINAL_SEEDS
-from robowb.methods.prise.judging import arena
-from robowb.methods.prise.language import BERT
+from robowb.envs.simulator import FINAL_SEEDS
+from robowb.methods.prise.data import BERT
+from robowb.methods.prise.evaluate import eval_env
 
 pytestmark = [*test_libero.pytestmark, pytest.mark.pretrained]
 STEPS, TARGET = 14, "libero/libero_10/2"
@@ -81,7 +81,7 @@ def test_the_reference_model_goes_through_all_stages_and_acts_on_what_it_was_sho
         shown.append(batch)
         return episode.action[None, int(batch["step"])]
 
-    env, _ = arena(task, steps.shapes, None, {}, lambda name: STEPS)
+    env, _ = eval_env(task, steps.shapes, None, {}, lambda name: STEPS)
     robowb.roll_out(env, repeat, episodes=1, controls=False, videos=0, workers=0)
     for name in CAMERAS:
         pictures = torch.cat([batch["images"][name][:, -1] for batch in shown])

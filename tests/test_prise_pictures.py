@@ -19,8 +19,7 @@ from demonstrations import (
 
 import robowb
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
-from robowb.methods.prise.language import embedder
-from robowb.methods.prise.tasks import open_tasks
+from robowb.methods.prise.data import embedder, open_tasks
 
 pytestmark = pytest.mark.xdist_group("prise pictures")
 OPTIONS = {"batch_size": 4, "shards": 2, "lr": 1e-2, "device": "cpu", "threads": 1, "eval_every": 0}

@@ -10,7 +10,7 @@ from commands import ROBOWB, call, children_left, outputs, weights_of, write_not
 from toys import SHORT, Everything, Line
 
 import robowb
-from robowb.engine.planning import options_for_machine
+from robowb.experiment.preflight import options_for_machine
 
 PARAMETERS = "out = 'run'\nnproc = 1\nsteps = 200\nfailing_shard = -1"
 CELL = """

@@ -11,8 +11,8 @@ from files import demos, everything, flat, isaac_demo, wandering
 from recordings import edit_info, edit_table, real, record, write_table
 
 from robowb import BadInput, Mixture, Windows, open_dataset
-from robowb.data.whole import WholeEpisodes
-from robowb.methods.cte.encoders import Pixels
+from robowb.data.windows import WholeEpisodes
+from robowb.methods.cte.networks import Pixels
 
 FORMATS = ["hdf5", "lerobot", "webdataset"]
 JOINTS = "states/articulation/robot/joint_position"

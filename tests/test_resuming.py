@@ -26,7 +26,7 @@ from toys import SHORT, Line
 
 import robowb
 from robowb.methods.babyai import BabyAI
-from robowb.methods.babyai.collecting import collect
+from robowb.methods.babyai.data import collect
 
 
 @pytest.mark.exhaustive

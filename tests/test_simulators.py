@@ -9,8 +9,7 @@ from commands import call
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import robowb
-from robowb.envs.tabletop.bodies import BODIES
-from robowb.envs.tabletop.scene import KINDS
+from robowb.envs.tabletop import BODIES, KINDS
 
 SIMULATORS = [
     ("two_room", {}),

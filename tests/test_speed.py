@@ -14,10 +14,10 @@ from toys import SHORT, Everything, Line
 
 import robowb
 from robowb.base.processes import cores
-from robowb.engine import state, summing
-from robowb.engine.ranks import Ranks
-from robowb.engine.recorder import Recorder
-from robowb.runs.timing import PHASES, seconds_spent
+from robowb.engine import checkpoint, distributed
+from robowb.engine.distributed import Ranks
+from robowb.engine.logger import RunLogger
+from robowb.runs.metrics import PHASES, seconds_spent
 
 
 class Slow(torch.utils.data.Dataset):
@@ -64,15 +64,15 @@ def test_a_profile_has_five_steps_by_phase_and_changes_nothing():
 
 
 def test_steps_wait_neither_for_the_disk_nor_for_a_checkpoints_memory(monkeypatch):
-    synced, new_memory, copy = [], [], state._copy
+    synced, new_memory, copy = [], [], checkpoint._copy
     monkeypatch.setattr(os, "fsync", lambda _: synced.append(threading.current_thread()))
-    monkeypatch.setattr(Recorder, "SECONDS_BETWEEN_STATUSES", 0)
+    monkeypatch.setattr(RunLogger, "SECONDS_BETWEEN_STATUSES", 0)
 
     def watched_copy(tensor, spare):
         new_memory.append(spare is None)
         return copy(tensor, spare)
 
-    monkeypatch.setattr(state, "_copy", watched_copy)
+    monkeypatch.setattr(checkpoint, "_copy", watched_copy)
 
     class Watched(Line):
         def after_step(self, model, step):
@@ -123,13 +123,13 @@ class AsOnAGpu(Everything):
     """Makes the engine treat the CPU as a device that it must not wait for, in each process."""
 
     def prepare(self):
-        Ranks.queued, summing.BUCKET_BYTES = property(lambda _: True), 16
+        Ranks.queued, distributed.BUCKET_BYTES = property(lambda _: True), 16
 
 
 @pytest.fixture
 def restored(monkeypatch):
     monkeypatch.setattr(Ranks, "queued", Ranks.queued)
-    monkeypatch.setattr(summing, "BUCKET_BYTES", summing.BUCKET_BYTES)
+    monkeypatch.setattr(distributed, "BUCKET_BYTES", distributed.BUCKET_BYTES)
 
 
 def test_unread_numbers_and_overlapped_sums_train_the_same_model(restored):

@@ -8,7 +8,6 @@ import pytest
 from commands import files_of, write_notebook
 
 import robowb
-from robowb.batch import sweeping
 
 TOKEN = "hf_" + "MadeUp" * 6
 PARAMETERS = "out = None\nseed = 0\nsteps = 4\nhf_token = ''"
@@ -49,7 +48,7 @@ def write_study(cell=CELL, seeds="[0]"):
 @pytest.fixture
 def without_reports(monkeypatch):
     """Each report costs a kernel. Other tests read them."""
-    monkeypatch.setattr(sweeping, "write_report", lambda runs, out: out)
+    monkeypatch.setattr("robowb.jobs.sweep.write_report", lambda runs, out: out)
 
 
 def test_changed_data_gives_new_runs_and_the_old_ones_stay(capsys, without_reports):

@@ -23,7 +23,7 @@ from commands import (
 from toys import Line
 
 import robowb
-from robowb.batch.grids import make_grid, read_spec
+from robowb.jobs.sweep import make_grid, read_spec
 
 ODD = "<b>=1+1_&"
 PARAMETERS = "out: str = 'run'\nlabel = 'plain'\nseed = 0\nsteps = 30\ndevice = 'cpu'"
@@ -168,8 +168,8 @@ def test_a_file_as_people_save_it_is_the_same_sweep():
 
 
 def test_each_method_has_a_sweep_that_it_accepts():
-    from robowb.batch.checking import _first_fault
-    from robowb.batch.notebooks import shipped
+    from robowb.jobs.job import _first_fault
+    from robowb.jobs.notebooks import shipped
 
     for name in shipped("train"):
         grid = make_grid(read_spec(ROOT / f"papermill_runs/{name}_sweep.yaml"), {})

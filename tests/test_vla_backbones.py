@@ -8,9 +8,8 @@ import torch
 from robots import fit, prepared, saved_vlm, two_robots
 
 import robowb
-from robowb.methods.vla.backbone import Backbone
-from robowb.methods.vla.design import Design
-from robowb.methods.vla.vlms import SMOLVLM
+from robowb.methods.vla.backbone import SMOLVLM, Backbone
+from robowb.methods.vla.config import PolicyConfig
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,7 @@ def pictures(*shape, size=16):
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2.5", "qwen3", "llava"])
 def test_a_family_reads_each_sample_as_if_alone_and_takes_examples(family, tmp_path):
-    design = Design(image_size=16, lm_model_name=saved_vlm(tmp_path, family), lm_layers=1)
+    design = PolicyConfig(image_size=16, lm_model_name=saved_vlm(tmp_path, family), lm_layers=1)
     backbone, seen = Backbone(design), pictures(2, 3)
     assert len(backbone.vlm.get_decoder().layers) == 1
     present, texts = torch.tensor([[True] * 3, [True, True, False]]), [[2, 3], [2, 4, 5, 6]]
@@ -49,7 +48,7 @@ def test_a_family_reads_each_sample_as_if_alone_and_takes_examples(family, tmp_p
 def test_qwen_gets_the_patches_of_its_own_image_processor(tmp_path):
     from transformers import Qwen2VLImageProcessor
 
-    backbone = Backbone(Design(image_size=16, lm_model_name=saved_vlm(tmp_path, "qwen2.5")))
+    backbone = Backbone(PolicyConfig(image_size=16, lm_model_name=saved_vlm(tmp_path, "qwen2.5")))
     (mean, std), seen = backbone.scaling, pictures(2)
     theirs = Qwen2VLImageProcessor(patch_size=4, image_mean=mean, image_std=std, do_resize=False)
     torch.testing.assert_close(backbone._pixels(seen), dict(theirs(seen, return_tensors="pt")))
@@ -58,10 +57,10 @@ def test_qwen_gets_the_patches_of_its_own_image_processor(tmp_path):
 def test_what_a_backbone_cannot_do_is_refused(smolvlm, tmp_path):
     for design, advice in [({"image_size": 20}, "multiple of 8"), ({"lm_layers": 3}, "has 2")]:
         with pytest.raises(robowb.BadInput, match=advice):
-            Backbone(Design(lm_model_name=smolvlm, **design))
+            Backbone(PolicyConfig(lm_model_name=smolvlm, **design))
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(robowb.BadInput, match="it is a gpt2, which does not read pictures"):
-        Backbone(Design(lm_model_name=str(tmp_path)))
+        Backbone(PolicyConfig(lm_model_name=str(tmp_path)))
 
 
 def changed_in_the_backbone(run):
@@ -107,7 +106,7 @@ def test_real_smolvlm_gives_what_its_own_pipeline_gives(pretrained):
     import transformers as hf
 
     folder, seen = pretrained(SMOLVLM), pictures(1, 1, size=512)
-    backbone = Backbone(Design(image_size=512, lm_model_name=folder, backbone="frozen"))
+    backbone = Backbone(PolicyConfig(image_size=512, lm_model_name=folder, backbone="frozen"))
     ours = backbone(seen, torch.tensor([[True]]), [backbone.ids("pick up the pear")])
 
     around = "<fake_token_around_image>"

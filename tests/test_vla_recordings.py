@@ -8,9 +8,8 @@ from scipy.spatial.transform import Rotation
 
 import robowb
 from robowb.methods.vla import VLA
-from robowb.methods.vla.conventions import TABLES, Table, motions_of
-from robowb.methods.vla.motions import chunks_at
-from robowb.methods.vla.vlms import SMOLVLM
+from robowb.methods.vla.backbone import SMOLVLM
+from robowb.methods.vla.sources import TABLES, Table, chunks_at, motions_of
 
 NAMES = ("gr1_pick_place_v20", "franka_sim_v21", "bridge_widowx_v30", "so101_v30")
 

@@ -14,9 +14,9 @@ import torch
 from commands import ROBOWB, ROOT, call, curves_of, weights_of
 
 import robowb
-from robowb.data.example import example
+from nbs.examples import example
 from robowb.methods.world_model import Goals, Planner, WorldModel, behaviour, plots, tables
-from robowb.methods.world_model.predictor import scrambled
+from robowb.methods.world_model.networks import scrambled
 
 QUICK = {"device": "cpu", "eval_every": 0, "steps": 2}
 

@@ -91,7 +91,8 @@ def threaded_map[Item, Result](
 ) -> Generator[Result]:
     """The results for `items`, in their order, from one thread for each core."""
     threads = threads or min(cores(), 32)
-    pool, begun = ThreadPoolExecutor(threads), collections.deque[Future[Result]]()
+    pool = ThreadPoolExecutor(threads)
+    begun = collections.deque[Future[Result]]()
     try:
         for item in items:
             begun.append(pool.submit(function, item))

@@ -24,12 +24,11 @@ from ..base.errors import BadInput, check_names
 from ..base.files import digest
 from ..base.processes import process_pool
 from .cache import cached
-from .episodes import Episodes
-from .frames import Frames
+from .dataset import Episodes
+from .frames import CachedRows, Frames
+from .images import Size
 from .index import Ints
-from .pictures import Size
-from .store import Stored
-from .threads import threads
+from .rng import threads
 
 # %% ../../nbs/data/features.ipynb #e5db73b9
 FRAMES_AT_ONCE = 32
@@ -114,7 +113,9 @@ class Features(Frames):
         every: int = 1,
     ) -> None:
         super().__init__(episodes, camera, size, every)
-        self.encoder, self.weights, self.devices = encoder, weights, devices
+        self.encoder = encoder
+        self.weights = weights
+        self.devices = devices
         trial = np.random.default_rng(0).integers(0, 256, (2, 3, *self.size), np.uint8)
         trial[1] = np.sort(trial[1], axis=-1) // 2
         try:
@@ -124,7 +125,8 @@ class Features(Frames):
                 f"The encoder fails on frames as uint8 of the shape {list(trial.shape)}: {error}. "
                 "Let its forward scale them, as in frames / 255, and check size."
             ) from error
-        self.shape, self.dtype = self.trial.shape[1:], self.trial.dtype
+        self.shape = self.trial.shape[1:]
+        self.dtype = self.trial.dtype
         if not self._is_like(np.concatenate([encode(encoder, trial[[n]]) for n in (0, 1)]), 2e-2):
             raise BadInput(
                 "The encoder gives other features for the same frame, alone and in a batch, so "
@@ -137,7 +139,8 @@ class Features(Frames):
         return super().__getstate__() | {"_on_gpu": None}
 
     def _is_like(self, other: NDArray[Any], tolerance: float) -> bool:
-        mine, theirs = self.trial.astype(np.float64), other.astype(np.float64)
+        mine = self.trial.astype(np.float64)
+        theirs = other.astype(np.float64)
         return mine.shape == theirs.shape and bool(
             np.abs(mine - theirs).max() <= tolerance * np.abs(mine).max()
         )
@@ -162,7 +165,7 @@ class Features(Frames):
                 break
         return {"encoder": self.weights, "trial": digest(known)}
 
-    def _get(self) -> Stored | str:
+    def _get(self) -> CachedRows | str:
         with encoding_on(self.encoder, self.devices) as work:
             store = self._store(
                 "features",
@@ -175,11 +178,14 @@ class Features(Frames):
                 return store.get(self.positions)
 
     def live(self, positions: Ints, steps: Ints) -> NDArray[Any]:
-        frames, encoder, device = super().live(positions, steps), self.encoder, "cpu"
+        frames = super().live(positions, steps)
+        encoder = self.encoder
+        device = "cpu"
         # A rank may use its own GPU. In a forked loader worker, CUDA counts as not started.
         if self.devices != ["cpu"] and torch.cuda.is_initialized():
             self._on_gpu = copy.deepcopy(encoder).cuda() if self._on_gpu is None else self._on_gpu
-            encoder, device = self._on_gpu, "cuda"
+            encoder = self._on_gpu
+            device = "cuda"
         pieces = np.split(frames, range(FRAMES_AT_ONCE, len(frames), FRAMES_AT_ONCE))
         return np.concatenate([encode(encoder, piece, device) for piece in pieces])
 

@@ -15,19 +15,21 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.values import at_least, convert
+from .columns import Floats, Statistics, given_statistics
 from .rules import as_first_released
-from .statistics import Floats, Statistics, given_statistics
 
 # %% ../../nbs/data/normalizer.ipynb #190594f0
 Scaling = Literal["standard", "quantile"]
 FARTHEST = {"standard": 15, "quantile": 10}
 # A deviation below the sum of these two is a sensor's noise. The second is a share of the mean.
-NOISE, RELATIVE_NOISE = 1e-6, 5e-4
+NOISE = 1e-6
+RELATIVE_NOISE = 5e-4
 
 
 def center_and_scale(statistics: Statistics, mode: Scaling) -> tuple[Floats, Floats]:
     """What is subtracted from each dimension, and what it is then divided by."""
-    center, spread = statistics.mean, statistics.std
+    center = statistics.mean
+    spread = statistics.std
     if mode == "quantile":
         center = (statistics.q99 + statistics.q01) / 2
         spread = (statistics.q99 - statistics.q01) / 2
@@ -39,13 +41,15 @@ def center_and_scale(statistics: Statistics, mode: Scaling) -> tuple[Floats, Flo
 
 def _as_first_released(statistics: Statistics, mode: Scaling) -> tuple[Floats, Floats]:
     """The same for a stored run of release 0.1, whose model need not hold its scales."""
-    center, scale = statistics.mean, statistics.std
+    center = statistics.mean
+    scale = statistics.std
     if mode == "quantile":
         rare = statistics.is_nothing(statistics.q99 - statistics.q01)
         low, high = np.where(
             rare, [statistics.min, statistics.max], [statistics.q01, statistics.q99]
         )
-        center, scale = (high + low) / 2, (high - low) / 2
+        center = (high + low) / 2
+        scale = (high - low) / 2
     return center, np.where(statistics.constant, 1, scale)
 
 
@@ -60,9 +64,9 @@ class Normalizer(nn.Module):
     center: Tensor
     scale: Tensor
     # If this is the copy of one that scales batches, and must agree with it: "state" or "action".
-    _follows_data = ""
+    follows_data = ""
     # Whether release 0.1 made other scales of the same statistics.
-    _is_corrected = False
+    is_corrected = False
 
     def __init__(self, statistics: Any, mode: Scaling = "standard") -> None:
         super().__init__()
@@ -74,13 +78,14 @@ class Normalizer(nn.Module):
         first, latest = (rule(statistics, mode) for rule in (_as_first_released, center_and_scale))
         center, scale = first if as_first_released() else latest
         if not np.allclose((center, scale), first, rtol=1e-5, atol=0):
-            self._is_corrected = True
+            self.is_corrected = True
         self.register_buffer("center", torch.tensor(center, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
 
     def _reordered(self, order: list[int]) -> "Normalizer":
         other = copy.deepcopy(self)
-        other.center, other.scale = self.center[order], self.scale[order]
+        other.center = self.center[order]
+        other.scale = self.scale[order]
         return other
 
     def _fitting(self, values: Any) -> Tensor:

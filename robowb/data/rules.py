@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['FIRST_RULES', 'LATEST_RULES', 'Rules', 'current_rules', 'as_first_released', 'under_rules']
 
-# %% ../../nbs/data/rules.ipynb #dc376175
+# %% ../../nbs/data/rules.ipynb #80b644a2
 import contextlib
 import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-FIRST_RULES, LATEST_RULES = 1, 2
+# %% ../../nbs/data/rules.ipynb #dc376175
+FIRST_RULES = 1
+LATEST_RULES = 2
 
 # %% ../../nbs/data/rules.ipynb #6215a6d0
 @dataclass

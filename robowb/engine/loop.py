@@ -5,63 +5,63 @@
 # %% auto #0
 __all__ = ['Loop']
 
-# %% ../../nbs/engine/loop.ipynb #42fe6c55
+# %% ../../nbs/engine/loop.ipynb #42e162b2
 import collections
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import RunFailed
-from ..base.observing import Seen, observing
-from ..base.stopping import Abandoned, StopRequest
-from .fingerprints import is_users_class
-from .learner import Diverged, Learner, result_metrics
-from .method import Method
+from ..base.heartbeat import RankPhase
+from ..base.observing import Observed, observing
+from ..base.signals import Abandoned, StopRequest
+from .checkpoint import load_state, saved_method_state
+from .dataloader import Batch
+from .divergence import Diverged, diverged
+from .evaluation import evaluate, result_metrics, validate
+from .logger import RunLogger
+from .method import Method, overrides
 from .method_state import MethodState
-from .profiling import profiling
-from .pulse import Stage
-from .recorder import Recorder
-from .state import load_state, saved_method_state
-from .task import Task
-from .transfer import loading_beside_data, take_weights
-from .updates import Update
-from ..runs.best import Best
-from ..runs.checkpoints import checkpoint_folder, step_name
+from .options import LaunchSpec
+from .pretrained import loading_beside_data, take_weights
+from .step import Learner, Update
+from .timer import profiling
+from .user_code import is_users_class
+from ..runs.checkpoints import Best, checkpoint_folder, step_name
 from ..runs.metrics import last_rows
 
 # %% ../../nbs/engine/loop.ipynb #796bd661
 class Loop:
-    """Trains a learner into a run folder. Only rank 0 has a recorder, and writes."""
+    """Trains a learner into a run folder. Only rank 0 has a logger, and writes."""
 
     def __init__(
-        self, task: Task, learner: Learner, stop: StopRequest, on_status: Callable[[], None]
+        self, spec: LaunchSpec, learner: Learner, stop: StopRequest, on_status: Callable[[], None]
     ) -> None:
-        self.task, self.learner, self.stop, saved = task, learner, stop, {}
-        self.done = self._first = task.start or 0
-        self._step_seconds, self._unread = 0.0, collections.deque[Update]()
+        self.spec = spec
+        self.learner = learner
+        self.stop = stop
+        #: The updates that the weights have had, in this launch and before it.
+        self.done = self._first = spec.start or 0
+        self._step_seconds = 0.0
+        self._unread = collections.deque[Update]()
+        self._how_it_diverged: str | None = None
+
+        method = learner.method
         # The first optimiser imports much of torch. All ranks do that now, and not one by one.
-        seen, is_own = Seen(), is_users_class(type(learner.method))
-        is_own &= type(learner.method).build_optimizer is not Method.build_optimizer
+        seen = Observed()
+        is_own = is_users_class(type(method)) and overrides(method, "build_optimizer")
         with observing(seen) if is_own else contextlib.nullcontext():
             optimizer = learner.optimizer
         self._state = MethodState(
-            learner.method, learner.model, task.contract, [optimizer], learner.data.data()
+            method, learner.model, spec.contract, [optimizer], learner.data.data()
         )
         self._at_the_end = contextlib.ExitStack()
         self._at_the_end.enter_context(self._state.borrowed())
-        with loading_beside_data(learner.model):
-            if task.start is not None:
-                folder, frozen = (
-                    checkpoint_folder(task.path, task.start),
-                    task.contract.get("frozen_weights"),
-                )
-                saved = load_state(folder, learner.model, optimizer, frozen)
-                self._state.load(saved_method_state(folder, saved), learner.ranks.device)
-            elif task.options.init_from:
-                take_weights(learner.model, Path(task.options.init_from))
-        rows = last_rows(task.path / "metrics.jsonl", self.done)
+        saved = self._load_weights()
+
+        rows = last_rows(spec.path / "metrics.jsonl", self.done)
         kinds = {row["kind"] for row in rows}
         # Whether the step that the run stands at has its validation and evaluation.
         self._evaluated = not kinds.isdisjoint(["validation", "eval"])
@@ -69,192 +69,215 @@ class Loop:
         self._left_state = any(row.get("event") == "state" for row in rows)
         if "train" in kinds:
             saved.pop("window", None)
-        self._best = Best(
-            task.path,
-            learner.method.best_metric,
-            expected=learner.method.best_metric != Method.best_metric,
-        )
+        expected = method.best_metric != Method.best_metric
+        self._best = Best(spec.path, method.best_metric, expected=expected)
+
         # No rank may still be reading the folder when rank 0 begins to write it.
         learner.ranks.gather(None)
-        learner.ranks.pulse.reach(Stage.TRAINING)
-        self.recorder = (
-            Recorder(task, learner, saved, self._state, on_status)
-            if learner.ranks.rank == 0
-            else None
-        )
-        if self.recorder:
-            self.recorder.inputs.training.add(seen)
+        learner.ranks.heartbeat.reach(RankPhase.TRAINING)
+        self.logger = None
+        if learner.ranks.rank == 0:
+            self.logger = RunLogger(spec, learner, saved, self._state, on_status)
+            self.logger.inputs.training.add(seen)
+
+    def run(self) -> None:
+        """Go on until the run is finished or stopped, and record which."""
+        learner = self.learner
+        options = learner.options
+        with self._stop_or_failure_recorded():
+            with self.stop.watching(self._out_of_time):
+                with self._training() as (batches, trace):
+                    while self.done < options.steps:
+                        if self._evaluation_is_due():
+                            self._evaluate(final=False)
+                        trace(self.done)
+
+                        began = time.perf_counter()
+                        step = learner.step_at(self.done)
+                        # A launch's first step also starts loaders and chooses kernels.
+                        is_ordinary = self.done > self._first
+                        with learner.ranks.heartbeat.brisk(is_ordinary), learner.timer.on("data"):
+                            update = learner.update(step, next(batches), self.stop)
+                        self._step_seconds = time.perf_counter() - began
+
+                        self._count(update)
+                        self._log_and_save(stopping=bool(update.stop))
+                        if update.stop:
+                            raise Abandoned(update.stop)
+                if self.logger:
+                    self.logger.log(self.done)
+                    self.logger.save(self.done)
+                results = self._evaluate(final=True, competes=not self._how_it_diverged)
+            if self.logger:
+                self.logger.finish(self.done, *results, self._how_it_diverged)
+
+    # After each update
 
     def _due(self, interval: int | None) -> bool:
         return bool(interval and self.done % interval == 0)
 
-    def _unsaved_too_long(self, recorder: Recorder) -> bool:
-        """Whether one more step and a save would overrun `save_minutes`."""
-        saver, options = recorder.saver, self.learner.options
-        unsaved = time.monotonic() - saver.begun_at + self._step_seconds + saver.longest_seconds
-        return 0 < 60 * options.save_minutes < unsaved and not saver.busy
-
-    def _out_of_time(self) -> str | None:
-        """Whether to stop now for `max_minutes`. A launch first does a step, so that it gets on."""
-        if not (self.recorder and self.task.deadline and self.done > self._first):
-            return None
-        leaving = min(5.0, 6 * (self.learner.options.max_minutes or 0))
-        needed = 2 * (self._step_seconds + self.recorder.saver.longest_seconds) + leaving
-        return "max_minutes" if time.time() + needed > self.task.deadline else None
-
-    def _evaluate(
-        self, final: bool, competes: bool = True
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """The result's episodes must not choose a checkpoint, so the end also plays the curve's."""
-        learner, recorder, media = (
-            self.learner,
-            self.recorder,
-            self.task.path / "media" / step_name(self.done),
-        )
-        # Only rank 0 follows the best. Without one so far, the method has no score or no curve.
-        competes = competes and (
-            not final or learner.ranks.gather(self._best.step not in (None, self.done))[0]
-        )
-        if recorder:
-            recorder.status(self.done, "evaluating")
-        self._check_state()
-        saving = recorder.saving_on(self.stop, self.done) if recorder else contextlib.nullcontext()
-        with saving, learner.clock.on("evaluation"), observing() as seen:
-            held = self._state.hold()
-            validation = learner.validate(self.done, self.stop)
-            by_validation = self._state.look()
-            on_curve = learner.evaluate(self.done, False, media, self.stop) if competes else {}
-            evaluation = learner.evaluate(self.done, True, media, self.stop) if final else on_curve
-        # Validation calls `loss`, whose counters and generators must not move for that.
-        self._state.put_back(held, by_validation)
-        self._state.look()
-        everyones = learner.ranks.gather(seen)
-        if recorder:
-            for own in everyones:
-                recorder.inputs.evaluation.add(own)
-            events: list[dict[str, Any]] = [{"event": "state"}] * self._state.differs_from(held)
-            events += [{"event": "curve", "metrics": on_curve}] if final and on_curve else []
-            best = (
-                self._best.record(self.done, result_metrics(validation, on_curve))
-                if competes
-                else None
-            )
-            recorder.evaluated(
-                self.done,
-                validation,
-                evaluation,
-                [*events, *filter(None, [best])],
-                again=self._evaluated,
-            )
-            if best:
-                recorder.save(self.done)
-        self._evaluated, self._left_state = True, False
-        return validation, evaluation
+    def _count(self, update: Update) -> None:
+        if not (self.learner.guard.defers or update.is_finite):
+            raise diverged(self.learner, update)
+        self.done += 1
+        self._evaluated = self._left_state = False
+        self._unread.append(update)
+        if self.done <= self._first + 2:
+            self._check_state()
 
     def _check_state(self) -> None:
         self._state.check(first_step=self.done == self._first + 1)
         self._state.check_shared(self.learner.ranks)
 
+    def _log_and_save(self, stopping: bool) -> None:
+        options = self.learner.options
+        log = self._due(options.log_every) or self.done == options.steps
+        save = self._due(options.save_every) or stopping
+        look = log or save or self._due(options.eval_every) or not self.learner.guard.defers
+        if look and not self._read_updates():
+            self.done = self._unread[0].step.number
+            raise diverged(self.learner, self._unread[0])
+        if self.logger:
+            self.logger.reached(self.done)
+            if log:
+                self.logger.log(self.done)
+            # Only rank 0 knows the time, so a bad update that it finds waits for the others' look.
+            if save or (self._unsaved_too_long(self.logger) and self._read_updates()):
+                self.logger.save(self.done)
+
     def _read_updates(self) -> bool:
         """Count the unread updates. Returns false at one that was not finite."""
         while self._unread and self._unread[0].is_finite:
             update = self._unread.popleft()
-            if self.recorder:
-                self.recorder.updated(update)
+            if self.logger:
+                self.logger.updated(update)
         return not self._unread
 
-    def _record(self, stop: str | None) -> None:
-        """After an update, do what is due."""
-        learner, options, recorder = self.learner, self.learner.options, self.recorder
-        log = self._due(options.log_every) or self.done == options.steps
-        save = self._due(options.save_every) or bool(stop)
-        look = log or save or self._due(options.eval_every) or not learner.guard.defers
-        if look and not self._read_updates():
-            self.done = self._unread[0].step.number
-            raise learner.diverged(self._unread[0])
-        if recorder:
-            recorder.reached(self.done)
-            if log:
-                recorder.log(self.done)
-            # Only rank 0 knows the time, so a bad update that it finds waits for the others' look.
-            if save or (self._unsaved_too_long(recorder) and self._read_updates()):
-                recorder.save(self.done)
+    def _unsaved_too_long(self, logger: RunLogger) -> bool:
+        """Whether one more step and a save would overrun `save_minutes`."""
+        saver = logger.saver
+        unsaved = time.monotonic() - saver.begun_at + self._step_seconds + saver.longest_seconds
+        return 0 < 60 * self.learner.options.save_minutes < unsaved and not saver.busy
 
-    def _train(self) -> None:
-        learner, options, clock = self.learner, self.learner.options, self.learner.clock
-        with (
-            contextlib.closing(learner.training_batches(self.done)) as batches,
-            profiling(self.task, learner.ranks, clock) as trace,
-        ):
-            while self.done < options.steps:
-                if self._due(options.eval_every) and (self._left_state or not self._evaluated):
-                    self._evaluate(final=False)
+    def _out_of_time(self) -> str | None:
+        """Whether to stop now for `max_minutes`. A launch first does a step, so that it gets on."""
+        if not (self.logger and self.spec.deadline and self.done > self._first):
+            return None
+        leaving = min(5.0, 6 * (self.learner.options.max_minutes or 0))
+        needed = 2 * (self._step_seconds + self.logger.saver.longest_seconds) + leaving
+        return "max_minutes" if time.time() + needed > self.spec.deadline else None
 
-                trace(self.done)
-                began, step = time.perf_counter(), learner.step_at(self.done)
-                # A launch's first step also starts loaders and chooses kernels.
-                with learner.ranks.pulse.brisk(self.done > self._first), clock.on("data"):
-                    update = learner.update(step, next(batches), self.stop)
-                self._step_seconds = time.perf_counter() - began
-                self.done, self._evaluated = self.done + 1, False
-                self._left_state = False
-                self._unread.append(update)
-                if self.done <= self._first + 2:
-                    self._check_state()
-                self._record(update.stop)
-                if update.stop:
-                    raise Abandoned(update.stop)
-        if not all(parameter.isfinite().all() for parameter in learner.model.parameters()):
-            raise Diverged("the last update left weights that are not finite")
+    # Evaluation
 
-    def _train_or_diverge(self) -> str | None:
-        """Train to the end. Returns how the run diverged, if the method takes that as a result."""
+    def _evaluation_is_due(self) -> bool:
+        is_missing = self._left_state or not self._evaluated
+        return self._due(self.learner.options.eval_every) and is_missing
+
+    def _evaluate(
+        self, final: bool, competes: bool = True
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The result's episodes must not choose a checkpoint, so the end also plays the curve's."""
+        learner = self.learner
+        logger = self.logger
+        media = self.spec.path / "media" / step_name(self.done)
+        if competes and final:
+            # Only rank 0 follows the best. Without one so far, the method has no score or no curve.
+            competes = learner.ranks.gather(self._best.step not in (None, self.done))[0]
+        if logger:
+            logger.status(self.done, "evaluating")
+        self._check_state()
+
+        saving = logger.saving_on(self.stop, self.done) if logger else contextlib.nullcontext()
+        with saving, learner.timer.on("evaluation"), observing() as seen:
+            held = self._state.hold()
+            validation = validate(learner, self.done, self.stop)
+            by_validation = self._state.look()
+            on_curve = evaluate(learner, self.done, False, media, self.stop) if competes else {}
+            evaluation = evaluate(learner, self.done, True, media, self.stop) if final else on_curve
+        # Validation calls `loss`, whose counters and generators must not move for that.
+        self._state.put_back(held, by_validation)
+        self._state.look()
+
+        seen_by_ranks = learner.ranks.gather(seen)
+        if logger:
+            for own in seen_by_ranks:
+                logger.inputs.evaluation.add(own)
+            events: list[dict[str, Any]] = []
+            if self._state.differs_from(held):
+                events.append({"event": "state"})
+            if final and on_curve:
+                events.append({"event": "curve", "metrics": on_curve})
+            best = competes and self._best.record(self.done, result_metrics(validation, on_curve))
+            if best:
+                events.append(best)
+            logger.evaluated(self.done, validation, evaluation, events, again=self._evaluated)
+            if best:
+                logger.save(self.done)
+        self._evaluated = True
+        self._left_state = False
+        return validation, evaluation
+
+    # Beginning and ending
+
+    def _load_weights(self) -> dict[str, Any]:
+        """Load the checkpoint to go on from, or `init_from`. Returns what else a checkpoint has."""
+        spec = self.spec
+        model = self.learner.model
+        saved: dict[str, Any] = {}
+        with loading_beside_data(model):
+            if spec.start is not None:
+                folder = checkpoint_folder(spec.path, spec.start)
+                frozen = spec.contract.get("frozen_weights")
+                saved = load_state(folder, model, self.learner.optimizer, frozen)
+                self._state.load(saved_method_state(folder, saved), self.learner.ranks.device)
+            elif spec.options.init_from:
+                take_weights(model, Path(spec.options.init_from))
+        return saved
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[tuple[Iterator[Batch], Callable[[int], None]]]:
+        """The batches and the profiler. Divergence ends the block, as a result or as a failure."""
+        learner = self.learner
         try:
-            self._train()
+            with (
+                contextlib.closing(learner.training_batches(self.done)) as batches,
+                profiling(self.spec, learner.ranks, learner.timer) as trace,
+            ):
+                yield batches, trace
+            if not all(parameter.isfinite().all() for parameter in learner.model.parameters()):
+                raise Diverged("the last update left weights that are not finite")
         except Diverged as error:
-            how = f"diverged at step {min(self.done + 1, self.learner.options.steps)}: {error}"
-            if self.learner.method.divergence_is_result:
-                return how
-            raise RunFailed(
-                f"The run {how}. Check the data, or try a lower lr, a warmup or clip."
-            ) from None
-        return None
+            how = f"diverged at step {min(self.done + 1, learner.options.steps)}: {error}"
+            if not learner.method.divergence_is_result:
+                raise RunFailed(
+                    f"The run {how}. Check the data, or try a lower lr, a warmup or clip."
+                ) from None
+            self._how_it_diverged = how
 
-    def _run(self) -> None:
-        recorder = self.recorder
-        if recorder:
-            # Building and loading the model is no phase of the run.
-            self.learner.clock.read()
-            recorder.begin(self.done)
-        try:
-            with self.stop.watching(self._out_of_time):
-                diverged = self._train_or_diverge()
-                if recorder:
-                    recorder.log(self.done)
-                    recorder.save(self.done)
-                validation, evaluation = self._evaluate(final=True, competes=not diverged)
-        except Abandoned as stop:
-            if recorder:
-                recorder.save(self.done)
-                recorder.end(self.done, "stopped", str(stop))
-            return
-        if recorder:
-            recorder.finish(self.done, validation, evaluation, diverged)
-
-    def run(self) -> None:
-        """Go on until the run is finished or stopped, and record which."""
-        recorder = self.recorder
-        try:
-            with observing(recorder.inputs.training) if recorder else contextlib.nullcontext():
-                self._run()
-        except Exception:
-            if recorder:
+    @contextlib.contextmanager
+    def _stop_or_failure_recorded(self) -> Iterator[None]:
+        """A stop saves the run and ends the block. Any other exception marks it as failed."""
+        logger = self.logger
+        with self._at_the_end:
+            if logger is None:
+                with contextlib.suppress(Abandoned):
+                    yield
+                return
+            try:
+                with observing(logger.inputs.training):
+                    # Building and loading the model is no phase of the run.
+                    self.learner.timer.read()
+                    logger.begin(self.done)
+                    try:
+                        yield
+                    except Abandoned as stop:
+                        logger.save(self.done)
+                        logger.end(self.done, "stopped", str(stop))
+            except Exception:
                 # A checkpoint that is on its way is from before the fault, and worth having.
-                recorder.saver.wait()
+                logger.saver.wait()
                 with contextlib.suppress(OSError):
-                    recorder.status(self.done, "failed")
-            raise
-        finally:
-            self._at_the_end.close()
-            if recorder:
-                recorder.saver.abandon()
+                    logger.status(self.done, "failed")
+                raise
+            finally:
+                logger.saver.abandon()

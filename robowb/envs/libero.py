@@ -23,12 +23,20 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names
-from ..base.extras import explain_missing_extras
 from ..base.files import to_json, write_atomic
+from ..base.imports import explain_missing_extras
 from ..base.settings import settings
-from .rendering import before_drawing, choose_opengl, explain_opengl
-from .seeds import FINAL_SEEDS, global_generators
-from .simulator import Effect, Floats, Picture, Simulator
+from robowb.envs.simulator import (
+    FINAL_SEEDS,
+    Floats,
+    Picture,
+    Simulator,
+    StepResult,
+    before_drawing,
+    choose_opengl,
+    explain_opengl,
+    global_generators,
+)
 
 # %% ../../nbs/envs/libero.ipynb #4fbebff9
 STEP_LIMITS = {
@@ -38,7 +46,8 @@ STEP_LIMITS = {
     "libero_10": 520,
     "libero_90": 400,
 }
-INITIAL_STATES, SETTLING_STEPS = 50, 10
+INITIAL_STATES = 50
+SETTLING_STEPS = 10
 # As LIBERO's files name them, and as its simulator does.
 CAMERAS = {"agentview_rgb": "agentview", "eye_in_hand_rgb": "robot0_eye_in_hand"}
 
@@ -69,7 +78,8 @@ def _file(kind: str, task: Any, name: str) -> Path:
 
 def _find_assets() -> str:
     """The scenes and objects are not in the package. LIBERO downloads them unless it has them."""
-    package, chosen = _package(), settings().libero_assets
+    package = _package()
+    chosen = settings().libero_assets
     with contextlib.redirect_stdout(io.StringIO()):
         folder = str(chosen or package.get_assets_path())
     if not os.path.isdir(os.path.join(folder, "scenes")):
@@ -128,13 +138,13 @@ class Libero(Simulator):
             f"{suite} has no task",
             f"Its numbers are 0 to {len(tasks) - 1}.",
         )
-        self._task, self._convention = tasks[name], convention
-        self.name, self.task = f"libero/{suite}/{name}", self._task.language
+        self._task = tasks[name]
+        self._convention = convention
+        self.name = f"libero/{suite}/{name}"
+        self.task = self._task.language
         self.inner: Any = None
-        width, limit = (
-            9 if convention == "libero" else 8,
-            STEP_LIMITS[suite] if max_steps is None else max_steps,
-        )
+        width = 9 if convention == "libero" else 8
+        limit = STEP_LIMITS[suite] if max_steps is None else max_steps
         super().__init__(
             spaces.Box(-1, 1, (7,), np.float32), {"state": width}, 20, cameras, size, limit
         )
@@ -143,7 +153,8 @@ class Libero(Simulator):
         """Make LIBERO's environment, which is then `inner`."""
         if self.inner is not None:
             return
-        assets, level = _find_assets(), logging.root.manager.disable
+        assets = _find_assets()
+        level = logging.root.manager.disable
         choose_opengl()
         before_drawing()
         logging.disable(logging.WARNING)
@@ -184,7 +195,8 @@ class Libero(Simulator):
         self.inner.sim._render_context_offscreen.gl_ctx.make_current()
 
     def _begin(self, options: Mapping[str, Any]) -> None:
-        inner, seed = self.inner, self.episode_seed
+        inner = self.inner
+        seed = self.episode_seed
         number = options.get(
             "initial_state",
             (seed - FINAL_SEEDS.start) % INITIAL_STATES if seed in FINAL_SEEDS else None,
@@ -221,15 +233,16 @@ class Libero(Simulator):
     def _save(self) -> Floats:
         return np.concatenate([self._layout, self.inner.get_sim_state(), [self._mark]])
 
-    def _advance(self, action: Any) -> Effect:
+    def _advance(self, action: Any) -> StepResult:
         self._own_context()
         self._seen, reward, success, _ = self.inner.step(action)
-        return Effect(float(reward), bool(success))
+        return StepResult(float(reward), bool(success))
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
         from robosuite.utils.transform_utils import quat2axisangle
 
-        seen, fingers = self._seen, self._seen["robot0_gripper_qpos"]
+        seen = self._seen
+        fingers = self._seen["robot0_gripper_qpos"]
         if self._convention == "libero":
             return {"state": np.concatenate([fingers, seen["robot0_joint_pos"]])}
         return {

@@ -18,9 +18,16 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names
-from ..base.extras import explain_missing_extras
-from .rendering import before_drawing, choose_opengl, explain_opengl
-from .simulator import Effect, Floats, Picture, Simulator
+from ..base.imports import explain_missing_extras
+from robowb.envs.simulator import (
+    Floats,
+    Picture,
+    Simulator,
+    StepResult,
+    before_drawing,
+    choose_opengl,
+    explain_opengl,
+)
 
 # %% ../../nbs/envs/metaworld.ipynb #0c209684
 choose_opengl()
@@ -28,9 +35,10 @@ with explain_missing_extras(), explain_opengl():
     import metaworld.policies
     import mujoco
 
-    from robowb.envs.metaworld_speed import Quicker, shared_model
+    from robowb.envs.metaworld_speed import FastSawyerMixin, shared_model
 
-LONGEST, OBSERVED = 500, 39
+LONGEST = 500
+OBSERVED = 39
 _PARTS = ("FULLPHYSICS", "WARMSTART", "CTRL", "MOCAP_POS", "MOCAP_QUAT")
 _SAVED = sum(int(getattr(mujoco.mjtState, f"mjSTATE_{part}")) for part in _PARTS)
 
@@ -76,7 +84,9 @@ class MetaWorld(Simulator):
         check_names([task], task_names(), "Meta-World has no task")
         if max_steps > LONGEST:
             raise BadInput(f"max_steps is {max_steps}, and Meta-World allows {LONGEST} at most.")
-        self.name, self.task, self._id = f"metaworld/{task}", task.replace("-", " "), f"{task}-v3"
+        self.name = f"metaworld/{task}"
+        self.task = task.replace("-", " ")
+        self._id = f"{task}-v3"
         self.inner: Any = None
         super().__init__(
             spaces.Box(-1, 1, (4,), np.float32), {"state": OBSERVED}, 80, cameras, size, max_steps
@@ -85,14 +95,19 @@ class MetaWorld(Simulator):
     def build(self) -> None:
         """Make Meta-World's environment."""
         if self.inner is None:
-            inner = type("Task", (Quicker, metaworld.env_dict.ALL_V3_ENVIRONMENTS[self._id]), {})()
+            inner = type(
+                "Task", (FastSawyerMixin, metaworld.env_dict.ALL_V3_ENVIRONMENTS[self._id]), {}
+            )()
             inner._partially_observable = inner._freeze_rand_vec = False
             inner._set_task_called = inner.seeded_rand_vec = True
             del inner.sawyer_observation_space
-            self.inner, self._policy = inner, metaworld.policies.ENV_POLICY_MAP[self._id]()
+            self.inner = inner
+            self._policy = metaworld.policies.ENV_POLICY_MAP[self._id]()
 
     def _begin(self, options: Mapping[str, Any]) -> None:
-        inner, model, data = self.inner, self.inner.model, self.inner.data
+        inner = self.inner
+        model = self.inner.model
+        data = self.inner.data
         state = (
             self._marked_state(options, 1 + OBSERVED + mujoco.mj_stateSize(model, _SAVED))
             if "state" in options
@@ -117,12 +132,12 @@ class MetaWorld(Simulator):
         mujoco.mj_getState(self.inner.model, self.inner.data, physics, _SAVED)
         return np.concatenate([[self._layout], self._seen, physics, [self._mark]])
 
-    def _advance(self, action: Any) -> Effect:
+    def _advance(self, action: Any) -> StepResult:
         began = self.inner.data.time
         self._seen, reward, success = self.inner.advance(action)
         if self.inner.data.time < began + 0.99 / self.fps:
             raise FloatingPointError("MuJoCo became unstable, and has started the scene again.")
-        return Effect(reward, success)
+        return StepResult(reward, success)
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
         return {"state": self._seen}

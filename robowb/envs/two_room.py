@@ -19,8 +19,11 @@ from .simulator import Floats, Picture
 from .worlds import World, length, unit
 
 # %% ../../nbs/envs/two_room.ipynb #24c151f1
-SIDE, SPEED, NEAR = 224, 5.0, 16.0
-MIDDLE, DOOR = 112.0, np.array([112.0, 49.0])
+SIDE = 224
+SPEED = 5.0
+NEAR = 16.0
+MIDDLE = 112.0
+DOOR = np.array([112.0, 49.0])
 
 
 def _averaged(rows: Floats, size: int) -> Floats:
@@ -46,7 +49,8 @@ def _rooms(size: int) -> NDArray[np.float32]:
 class TwoRoom(World):
     """The action, in [-1, 1]², moves the agent by up to 5 pixels along each axis."""
 
-    name, task = "two_room", "go to the target"
+    name = "two_room"
+    task = "go to the target"
     known_cameras: ClassVar = ("pixels",)
     reset_options: ClassVar = ("state", "goal")
     # As the published data was made: a wandering expert, and every episode.
@@ -80,7 +84,8 @@ class TwoRoom(World):
 
     def advance(self, states: Floats, actions: Floats) -> tuple[Floats, NDArray[np.bool_]]:
         """Move, and stop in front of the wall unless the door is there."""
-        before, (x, y) = states[:, 0], np.clip(states[:, :2] + SPEED * actions, 21, 203).T
+        before = states[:, 0]
+        (x, y) = np.clip(states[:, :2] + SPEED * actions, 21, 203).T
         walled = (y < 33.25) | (y > 64.75)
         x = np.where(walled & (before < MIDDLE) & (x > 100), 99.5, x)
         x = np.where(walled & (before >= MIDDLE) & (x < 124), 124.5, x)
@@ -97,7 +102,8 @@ class TwoRoom(World):
 
     def demonstrate(self, states: Floats) -> Floats:
         """Head for the door while the target is in the other room, and then for the target."""
-        agent, target = states[:, :2], states[:, 2:]
+        agent = states[:, :2]
+        target = states[:, 2:]
         to_door = ((agent[:, 0] < MIDDLE) != (target[:, 0] < MIDDLE)) & (
             length(DOOR - agent) > 10.5
         )

@@ -4,28 +4,26 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'STAGES', 'DETACHED_LOG', 'REPLACED', 'locate', 'is_run', 'write_status', 'record_end', 'RunFolder',
-           'latest_stage', 'has_trained', 'to_continue', 'find_places', 'places_to_report', 'runs_to_report']
+           'latest_stage', 'has_trained', 'to_continue', 'find_places', 'places_to_report', 'runs_to_report',
+           'overlap_text', 'overlap_of']
 
 # %% ../../nbs/runs/folder.ipynb #2dd04ec4
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.disk import full_disk
 from ..base.errors import BadInput, check_names, suggestion
 from ..base.files import Damaged, absolute, read_json, to_json, write_json
-from ..base.progress import shown
+from ..base.progress import full_disk, shown
 from ..base.secrets import conceal
 from ..base.settings import settings
 from ..base.values import convert
 from .checkpoints import last_saved_step, saved_steps
-from .lock import is_held
+from .job_record import SWEEP_FILE, TICKET, is_held, latest_version, read_sweep
 from .metrics import KINDS, read_rows
-from .sweeps import SWEEP_FILE, latest_version, read_sweep
-from .tickets import TICKET
 
 # %% ../../nbs/runs/folder.ipynb #ffac9ec8
 RUN_FORMAT = 1
@@ -197,3 +195,26 @@ def runs_to_report(
             f"There is no {method or 'such'} run to report on. Train one, or set `runs`."
         )
     return runs
+
+# %% ../../nbs/runs/folder.ipynb #3d139106
+def overlap_text(overlap: Mapping[str, int]) -> str:
+    """A result's `validation_overlap` in words."""
+    return (
+        f"the run is trained on {overlap['episodes']:,} of its {overlap['of']:,} validation "
+        "episodes, so the validation figures flatter it"
+    )
+
+
+def overlap_of(run: RunFolder) -> str:
+    """The same for a finished run, or nothing. For one of release 0.1, `split.json` tells."""
+    result = run.result or {}
+    file = run.path / "split.json"
+    overlap = result.get("validation_overlap")
+    if "rules" not in result and len(run.manifest.get("datasets", ())) == 1 and file.is_file():
+        train, held_out = map(read_json(file).get, ("train", "validation"))
+        if isinstance(train, list) and isinstance(held_out, list):
+            both = {n for n in train if isinstance(n, int)} & {
+                n for n in held_out if isinstance(n, int)
+            }
+            overlap = both and {"episodes": len(both), "of": len(held_out)}
+    return overlap_text(overlap) if overlap else ""

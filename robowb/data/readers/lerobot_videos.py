@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from ...base.processes import threaded_map
 from ...base.progress import counted
-from ..findings import RESTORE, Unreadable, attempt
-from ..index import Footage, IndexWriter
+from ..index import CameraEpisode, IndexWriter
+from ..limits import RESTORE, Unreadable, attempt
 from .lerobot_meta import CORRECT, Metadata
-from ..video import Probe, probe
+from ..video import VideoIndex, probe
 
 # %% ../../../nbs/data/readers/lerobot_videos.ipynb #0cc31383
 @dataclass
@@ -36,10 +36,8 @@ class CameraScan:
     def _late_start(self) -> float:
         """Some recorders stamp a row with the end of its period, and so start one frame late."""
         starts = [times[0] for times in self.timestamps.values()]
-        usual, fps = (
-            float(np.quantile(starts or [0], 0.5, method="lower")),
-            self.index.about["fps"] or np.inf,
-        )
+        usual = float(np.quantile(starts or [0], 0.5, method="lower"))
+        fps = self.index.about["fps"] or np.inf
         return usual if 0 < usual < 1.5 / fps else 0.0
 
     def own_files(self) -> list[str]:
@@ -69,7 +67,7 @@ class CameraScan:
             or any(self.meta.locate(n, self.camera) for n in self.index.lengths)
         )
 
-    def _probe(self, file: str) -> Probe | Unreadable:
+    def _probe(self, file: str) -> VideoIndex | Unreadable:
         return attempt(path := self.meta.root / file, lambda: probe(path))
 
     def _unlisted(self, number: int, files: list[str]) -> list[str]:
@@ -82,10 +80,12 @@ class CameraScan:
 
     def _claims(self) -> dict[str, list[int]]:
         """The episodes that each file should hold. Those that have no file get an error."""
-        by_episode, files = collections.defaultdict(list), self.own_files()
+        by_episode = collections.defaultdict(list)
+        files = self.own_files()
         for file in () if self.meta.is_v3 else files:
             by_episode[int(re.findall(r"episode_(\d+)", file)[-1])].append(file)
-        claims, missing = collections.defaultdict(list), collections.defaultdict(list)
+        claims = collections.defaultdict(list)
+        missing = collections.defaultdict(list)
         for number in sorted(self.index.lengths):
             expected = self.meta.paths(number, self.camera)
             others = by_episode[number] if expected else self._unlisted(number, files)
@@ -103,9 +103,10 @@ class CameraScan:
             self.index.fail("missing video", problem, remedy, ids, file, self.camera)
         return claims
 
-    def _ranges(self, file: str, video: Probe, ids: list[int]) -> dict[int, tuple[int, int]]:
+    def _ranges(self, file: str, video: VideoIndex, ids: list[int]) -> dict[int, tuple[int, int]]:
         """Each episode's first frame, and the frame after its last."""
-        total, lengths = len(video.places), self.index.lengths
+        total = len(video.places)
+        lengths = self.index.lengths
         if not self.meta.is_v3:
             return {ids[0]: (0, total)}
         seconds = np.array([self._seconds(number) for number in ids])
@@ -127,7 +128,8 @@ class CameraScan:
             )
             return {}
         ordered = sorted(zip(map(tuple, video.nearest(seconds).tolist()), ids, strict=True))
-        ranges, clashing = {}, set()
+        ranges = {}
+        clashing = set()
         for ((first, end), number), ((following, _), other) in zip(
             ordered, [*ordered[1:], ((total, 0), -1)], strict=True
         ):
@@ -147,8 +149,9 @@ class CameraScan:
             )
         return {number: span for number, span in ranges.items() if number not in clashing}
 
-    def _pair(self, file: str, video: Probe, number: int, first: int, end: int) -> None:
-        rows, frames = self.index.lengths[number], max(0, end - first)
+    def _pair(self, file: str, video: VideoIndex, number: int, first: int, end: int) -> None:
+        rows = self.index.lengths[number]
+        frames = max(0, end - first)
         counts = f"has {frames:,} frames for the episode's {rows:,} rows"
         counts += f", and {len(video.places):,} in all" if self.meta.is_v3 else ""
         if frames < rows:
@@ -185,16 +188,14 @@ class CameraScan:
                 self.camera,
             )
         depth = self.meta.depth(self.camera, True, video.bits == 12) if video.is_depth else None
-        footage = Footage(file, video.places[chosen], video.size, depth)
+        footage = CameraEpisode(file, video.places[chosen], video.size, depth)
         self.index.cameras[self.camera][number] = footage
 
-    def _compare(self, file: str, video: Probe) -> None:
+    def _compare(self, file: str, video: VideoIndex) -> None:
         feature = self.meta.features[self.camera]
         said = self.meta.camera_info(self.camera)
-        codec, shape = (
-            str(said.get("video.codec") or video.codec),
-            feature.get("shape") or video.size,
-        )
+        codec = str(said.get("video.codec") or video.codec)
+        shape = feature.get("shape") or video.size
         found = f"{video.codec} at {video.size[0]}x{video.size[1]}"
         if {"libsvtav1": "av1", "libx264": "h264"}.get(codec, codec) != video.codec or not set(
             video.size
@@ -213,7 +214,9 @@ class CameraScan:
 
     def run(self) -> None:
         """Put the camera into the index."""
-        self.index.cameras[self.camera], claims, compared = {}, self._claims(), False
+        claims = self._claims()
+        compared = False
+        self.index.cameras[self.camera] = {}
         probes = counted(
             threaded_map(self._probe, claims), f"indexing {self.camera}", len(claims), "video"
         )

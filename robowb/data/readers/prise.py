@@ -15,12 +15,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...base.progress import counted
-from ..findings import Unreadable, reading
-from ..index import IndexWriter, Rows, numbered_places
-from ..limits import check_picture
-from ..pictures import Picture, as_rgb, picture_size
-from .arrays import Archive
-from .reader import Reader
+from ..images import Picture, as_rgb, picture_size
+from ..index import EpisodeRows, IndexWriter, numbered_places
+from ..limits import Unreadable, check_picture, reading
+from .reader import Archive, Reader
 
 # %% ../../../nbs/data/readers/prise.ipynb #3ab39555
 CAMERAS = {"agentview_rgb": "observation", "eye_in_hand_rgb": "observation_wrist"}
@@ -31,7 +29,8 @@ class _Pictures:
     """An episode's file. A camera is unpacked whole when it is first asked for."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._unpacked = Archive(path), dict[str, Any]()
+        self._file = Archive(path)
+        self._unpacked = dict[str, Any]()
         self.close = self._file.close
 
     def of(self, key: str) -> Any:
@@ -45,10 +44,11 @@ class PriseReader(Reader):
 
     usual_state: ClassVar = [["state"]]
 
-    def _rows(self, name: str, number: int, file: Archive) -> Rows:
+    def _rows(self, name: str, number: int, file: Archive) -> EpisodeRows:
         if missing := {"state", "action"} - set(file):
             raise Unreadable(f"has no array `{min(missing)}`.", "Convert the episode again.")
-        state, action = file["state"], file["action"].astype(np.float32)
+        state = file["state"]
+        action = file["action"].astype(np.float32)
         shapes = {camera: file.shape(key) for camera, key in CAMERAS.items() if key in file}
         sizes = {camera: picture_size(shape[1:]) for camera, shape in shapes.items()}
         if {len(state), *(shape[0] for shape in shapes.values())} != {len(action)}:
@@ -56,7 +56,9 @@ class PriseReader(Reader):
         columns = {"state": state, "action": np.concatenate([action[1:], np.nan * action[:1]])}
         task = (self.root / name).absolute().parent.name.removesuffix(FOLDER_ENDING)
         text = re.sub(r"^[a-z_]+_scene\d+_", "", task).replace("_", " ")
-        rows = Rows(name, [number], [len(state)], columns, [text], np.zeros(len(state), np.int64))
+        rows = EpisodeRows(
+            name, [number], [len(state)], columns, [text], np.zeros(len(state), np.int64)
+        )
         for camera, size in sizes.items():
             if not size:
                 raise Unreadable(f"has no pictures as `{CAMERAS[camera]}`.", "Convert it again.")
@@ -79,7 +81,8 @@ class PriseReader(Reader):
         return found
 
     def scan(self, index: IndexWriter) -> None:
-        index.about["format"], files = "prise-npz", sorted(self._numbered(index).items())
+        files = sorted(self._numbered(index).items())
+        index.about["format"] = "prise-npz"
         index.about["after_action"] = ["state", *CAMERAS]
         for number, name in counted((one for one in files), "indexing", len(files), "file"):
             try:

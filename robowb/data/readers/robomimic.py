@@ -17,20 +17,28 @@ import numpy as np
 
 from ...base.progress import counted
 from ...base.values import some
-from ..findings import Unreadable, reading
-from ..index import FAILED, IndexWriter, Rows, numbered_places
-from ..instructions import names_an_instruction
-from ..limits import ROW_BYTES, PastLimit, check_id, parse_json
-from ..pictures import Picture
-from robowb.data.readers.flat import (
+from ..images import Picture
+from robowb.data.index import (
+    FAILED,
+    EpisodeRows,
+    IndexWriter,
+    names_an_instruction,
+    numbered_places,
+)
+from ..limits import ROW_BYTES, PastLimit, Unreadable, check_id, parse_json, reading
+from robowb.data.readers.hdf5 import (
     Hdf5File,
     Unpacking,
+    is_text,
+    member,
+    members,
     open_hdf5,
+    read_texts,
+    read_values,
     sort_datasets,
     text_columns,
     warn_of_pictures,
 )
-from .hdf5 import is_text, member, members, read_texts, read_values
 from .reader import Reader
 
 # %% ../../../nbs/data/readers/robomimic.ipynb #7367f470
@@ -56,7 +64,8 @@ def instruction_in_name(file: str) -> str:
 # %% ../../../nbs/data/readers/robomimic.ipynb #3a33e293
 def _named(index: IndexWriter, demo: Any) -> dict[str, Any]:
     """A demo's datasets, by the names that they go by."""
-    found, named = members(demo, needed=["obs"]), {}
+    found = members(demo, needed=["obs"])
+    named = {}
     for path, dataset in found.items():
         short = path.removeprefix("obs/")
         if short != path and short in found:
@@ -175,7 +184,7 @@ class RobomimicReader(Reader):
             if len(dataset) >= length
         }
         texts = [str(_attribute(demo, "ep_meta").get("lang") or text)]
-        rows = Rows(name, [number], [length], values, texts, np.zeros(length, np.int64))
+        rows = EpisodeRows(name, [number], [length], values, texts, np.zeros(length, np.int64))
         rows.text_columns = text_columns(
             datasets, np.arange(length), np.array([length]), unpacking.arrays
         )
@@ -207,7 +216,8 @@ class RobomimicReader(Reader):
         """Index a file whose ids start at `first`, and return where the next file's start."""
         if "data" not in file:
             raise Unreadable("has no group `data`.", "Move it out of the dataset's folder.")
-        data, pattern = member(file, "data"), re.compile(r"demo_(0|[1-9]\d{0,17})")
+        data = member(file, "data")
+        pattern = re.compile(r"demo_(0|[1-9]\d{0,17})")
         said = _attribute(data, "problem_info").get("language_instruction")
         said = said or instruction_in_name(name)
         text = (" ".join(said) if isinstance(said, list) else str(said)).strip('"')
@@ -234,7 +244,8 @@ class RobomimicReader(Reader):
         return first + max(demos, default=-1) + 1
 
     def scan(self, index: IndexWriter) -> None:
-        index.about["format"], first = "robomimic", 0
+        index.about["format"] = "robomimic"
+        first = 0
         self._unlisted: list[int] = []
         for name in counted((name for name in self.files), "indexing", len(self.files), "file"):
             try:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/methods/babyai/public.ipynb #c075f27d
-from ...base.lazy import lazy_names
+# %% ../../../nbs/methods/babyai/public.ipynb #8fb603f7
+from ...base.imports import lazy_names
 
-_HOMES = {"BabyAI": "method", "Demonstrations": "demonstrations", "collect": "collecting"}
+# %% ../../../nbs/methods/babyai/public.ipynb #c075f27d
+_HOMES = {"BabyAI": "method", "Demonstrations": "data", "collect": "data"}
 __getattr__, __dir__ = lazy_names("robowb.methods.babyai", _HOMES)

@@ -18,23 +18,31 @@ from torch import Tensor, nn
 from ...base.errors import BadInput
 from ...base.settings import find_data
 from ...base.values import at_least
-from ...engine.batches import to_device
-from ...engine.contexts import Evaluation, Step
-from ...engine.order import epoch_order
-from ...engine.presets import PresetMethod
-from ...engine.terms import Total
+from ...data.rng import epoch_order
+from ...engine.dataloader import to_device
+from ...engine.loss_terms import Total
+from ...engine.method import Evaluation, PresetMethod, Step
 from ...envs.babyai import level_id
-from ...envs.seeds import FINAL_SEEDS
-from . import controls
-from .animation import save_examples
-from .collecting import collect
-from .demonstrations import CARDINALITIES, Demonstrations
-from .features import Rows
-from .network import Activity, Network
-from .packing import PackedRows
-from .predictor import fit_predictor
-from .result import predictor_report, reference_fields
-from .rules import Condition, learning_signal, updates
+from ...envs.simulator import FINAL_SEEDS
+from .data import CARDINALITIES, Demonstrations, collect
+from robowb.methods.babyai.evaluate import (
+    control_validation,
+    evaluate_curve,
+    evaluate_final,
+    predictor_report,
+    reference_fields,
+    save_examples,
+)
+from robowb.methods.babyai.model import (
+    Activity,
+    Condition,
+    Network,
+    PackedRows,
+    StepRows,
+    fit_predictor,
+    learning_signal,
+    updates,
+)
 from ...runs.folder import RunFolder
 
 # %% ../../../nbs/methods/babyai/method.ipynb #fa2a3298
@@ -72,7 +80,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 15,
     },
 }
-_CURVE_ROLLOUTS, _PROBE_ROWS = 64, 512
+_CURVE_ROLLOUTS = 64
+_PROBE_ROWS = 512
 
 # %% ../../../nbs/methods/babyai/method.ipynb #35998ec0
 class BabyAI(PresetMethod):
@@ -80,8 +89,9 @@ class BabyAI(PresetMethod):
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The data's content is in the contract, so how it was named or collected need not be.
-    _from_data, _amounts = ("level", "eval_episodes"), ("episodes", "validation_episodes")
-    outside_contract = ("preset", "data", "epochs", "stage", *_from_data, *_amounts)
+    data_fields = ("level", "eval_episodes")
+    collection_fields = ("episodes", "validation_episodes")
+    outside_contract = ("preset", "data", "epochs", "stage", *data_fields, *collection_fields)
     divergence_is_result = True
     revision = 2
     best_metric = "rollout_success"
@@ -138,25 +148,27 @@ class BabyAI(PresetMethod):
             raise BadInput(
                 f"eval_episodes is {self.eval_episodes}, but the data has only {len(seeds)} seeds."
             )
-        self.demonstrations, self._seeds = demonstrations, seeds[: self.eval_episodes]
+        self.demonstrations = demonstrations
+        self._seeds = seeds[: self.eval_episodes]
         cardinalities = [metadata[key] for key in CARDINALITIES]
         self._train = PackedRows(demonstrations.train, self.history, cardinalities)
-        self._validation = Rows(demonstrations.validation, self.history)
+        self._validation = StepRows(demonstrations.validation, self.history)
         return {
             "level": level,
             "vocabulary": metadata["vocabulary"],
             "cardinalities": cardinalities,
         }
 
-    def train_data(self) -> Rows:
+    def train_data(self) -> StepRows:
         return self._train
 
-    def validation_data(self) -> Rows:
+    def validation_data(self) -> StepRows:
         return self._validation
 
     def split(self) -> dict[str, list[int]]:
         """Episodes are numbered through the training split, and on through the validation split."""
-        train, held_out = self._train.split.episodes, self._validation.split.episodes
+        train = self._train.split.episodes
+        held_out = self._validation.split.episodes
         return {"train": list(range(train)), "validation": list(range(train, train + held_out))}
 
     def _epoch_steps(self, batch_size: int) -> int:
@@ -226,7 +238,8 @@ class BabyAI(PresetMethod):
         self, model: Network, batch: dict[str, Tensor], step: Step
     ) -> tuple[dict[str, Tensor | Total], dict[nn.Parameter, Tensor]]:
         """The condition's rule, in place of autograd."""
-        activity, actions = model.activity(batch), batch["action"]
+        activity = model.activity(batch)
+        actions = batch["action"]
         return _scores(activity.logits, actions), self._updates(model, activity, actions)
 
     def before_step(self, model: Network, step: Step) -> None:
@@ -252,7 +265,8 @@ class BabyAI(PresetMethod):
         probe = to_device(
             self._train.take(np.arange(min(_PROBE_ROWS, len(self._train)))), step.device
         )
-        activity, values = model.activity(probe), {}
+        activity = model.activity(probe)
+        values = {}
         ours = self._updates(model, activity, probe["action"])
         true = updates(model, "bp", activity, probe["action"])
         for layer in range(model.layers):
@@ -265,14 +279,15 @@ class BabyAI(PresetMethod):
 
     def evaluate(self, model: Network, evaluation: Evaluation) -> dict[str, float]:
         """A few rollouts for the curve. At the end, the held-out seeds with every control."""
-        level, vocabulary = self.facts["level"], self.facts["vocabulary"]
+        level = self.facts["level"]
+        vocabulary = self.facts["vocabulary"]
         if not evaluation.final:
-            return controls.curve(
+            return evaluate_curve(
                 model, level, vocabulary, min(_CURVE_ROLLOUTS, len(self._seeds)), evaluation
             )
-        metrics, played = controls.final(model, level, vocabulary, self._seeds, evaluation)
+        metrics, played = evaluate_final(model, level, vocabulary, self._seeds, evaluation)
         save_examples(evaluation.media(), level, played)
-        return metrics | controls.control_validation(model, self._validation)
+        return metrics | control_validation(model, self._validation)
 
     def result_fields(
         self, model: Network, run: RunFolder, result: Mapping[str, Any]

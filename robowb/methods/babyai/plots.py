@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.group_plots import plot_groups
+from ...analysis.curves import plot_groups
 from ...analysis.groups import Groups, count_states, group_runs
-from ...analysis.over_seeds import RATE_NOTE, mean_of, rate_among, replicates
-from ...analysis.summary import media
+from ...analysis.run_summary import media
+from ...analysis.statistics import RATE_NOTE, mean_of, rate_among, replicates
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, table
-from ...outcomes.names import CONTROLS
-from ...outcomes.rates import Interval
 from ...runs.folder import RunFolder
+from ...runs.rates import CONTROLS, Interval
 
 # %% ../../../nbs/methods/babyai/plots.ipynb #eb4ed40c
 SETTINGS = {
@@ -50,7 +49,8 @@ def success(results: Sequence[Mapping[str, Any]], metric: str) -> Interval:
 # %% ../../../nbs/methods/babyai/plots.ipynb #757656b4
 def success_table(groups: Groups) -> Shown:
     """Each group's success on unseen episodes, beside the controls."""
-    rows, others = [], dict[str, None]()
+    rows = []
+    others = dict[str, None]()
     for label, runs in groups.items():
         results = replicates(runs)
         rows.append(row := {"condition": label, "runs": count_states(runs)})
@@ -74,7 +74,9 @@ def success_table(groups: Groups) -> Shown:
 def plot_success(groups: Groups) -> Plot:
     """Bars for each group with its mission and under each control. A dot is one seed."""
     figure, (axis,) = panels(1, size=(min(9.9, 5.5 + 1.2 * len(groups)), 3.6))
-    results, bars, width = [replicates(runs) for runs in groups.values()], {}, 0.2
+    results = [replicates(runs) for runs in groups.values()]
+    bars = {}
+    width = 0.2
     for index, (setting, metric) in enumerate(SETTINGS.items()):
         places = np.arange(len(groups)) + (index - 1.5) * width
         rate, low, high = 100 * np.array([success(own, metric) for own in results]).T
@@ -144,13 +146,15 @@ def plot_episode(demonstrations: Any, episode: int = 0, most: int = 8) -> Plot:
 
     from robowb.envs.babyai import ACTIONS
 
-    split, vocabulary = demonstrations.train, demonstrations.metadata["vocabulary"]
+    split = demonstrations.train
+    vocabulary = demonstrations.metadata["vocabulary"]
     rows = range(*split.episode_offset[episode : episode + 2])[:most]
     figure, axes = panels(len(rows), most, size=(max(1.5, 5 / len(rows)), 1.9))
     marks = {"ball": "o", "box": "s", "key": "P", "door": "D", "goal": "*", "lava": "X"}
     seen = {}
     for row, axis in zip(rows, axes, strict=True):
-        objects, colours = split.image[row, :, :, 0].T, split.image[row, :, :, 1].T
+        objects = split.image[row, :, :, 0].T
+        colours = split.image[row, :, :, 1].T
         shade = np.select([objects == 0, objects == 2], [0.25, 0.6], 0.95)
         axis.imshow(shade, cmap="gray", vmin=0, vmax=1)
         for y, x in np.ndindex(7, 7):

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/methods/cte/public.ipynb #06fb691a
-from ...base.lazy import lazy_names
+# %% ../../../nbs/methods/cte/public.ipynb #542b6908
+from ...base.imports import lazy_names
 
+# %% ../../../nbs/methods/cte/public.ipynb #06fb691a
 _HOMES = {
     "CTE": "method",
     "Codes": "codes",
-    "Similar": "search",
-    "Stream": "stream",
+    "Similar": "codes",
+    "Stream": "model",
     "TransitionEncoder": "model",
 }
 __getattr__, __dir__ = lazy_names("robowb.methods.cte", _HOMES)

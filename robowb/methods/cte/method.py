@@ -15,31 +15,42 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...analysis.probes import write_probes
+from ...analysis.groups import write_probes
 from ...base.errors import BadInput, refuse_any
 from ...base.files import absolute
 from ...base.progress import note, shown
 from ...base.values import at_least, divisors
-from ...data.episodes import Episodes
-from ...data.one_camera import with_one_camera
-from ...data.statistics import statistics_of
-from ...data.whole import WholeEpisodes
-from ...engine.contexts import Evaluation, Step
+from ...data.columns import statistics_of
+from ...data.dataset import Episodes, with_one_camera
+from ...data.windows import WholeEpisodes
+from ...engine.loss_terms import Gather, Term
+from ...engine.method import Evaluation, PresetMethod, Step
 from ...engine.options import Options
-from ...engine.presets import PresetMethod
 from ...engine.pretrained import weights_digest
-from ...engine.terms import Gather, Term
-from ...envs.collecting import collect
-from ...envs.collection import collected_in
-from ...envs.making import simulator
-from . import losses, probes
-from .encoders import USUAL, EncoderName, load_encoder
-from .examples import write_examples
+from ...envs.collect import collect, collected_in
+from ...envs.registry import simulator
+from robowb.methods.cte.data import (
+    Controls,
+    Convention,
+    PairedEpisodes,
+    Standardizer,
+    check_bridge,
+    check_pairs_fit,
+    data_warnings,
+    task_name,
+)
+from .evaluate import probe_codes, retrieval_metrics, write_examples
+from .losses import LossWeights, episode_codes, shard_terms, task_term
 from .model import MAY_STAY_UNTRAINED, TransitionEncoder
-from .network import STRIDE, Block, Network, Stem
-from .pairs import PairedEpisodes, check_pairs_fit, task_name
-from .scaling import Controls, Convention, Standardizer, check_bridge
-from .shortfalls import shortfalls
+from robowb.methods.cte.networks import (
+    STRIDE,
+    USUAL,
+    Block,
+    EncoderName,
+    Network,
+    Stem,
+    load_encoder,
+)
 
 # %% ../../../nbs/methods/cte/method.ipynb #cd78a6fe
 _EVERY_PRESET = {"seed": 42, "clip": 1.0}
@@ -81,7 +92,7 @@ class CTE(PresetMethod):
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # What the data and the frame encoder's weights contain is in the contract.
     outside_contract = ("preset", "data", "episodes", "encoder_weights")
-    _amounts = ("episodes",)
+    collection_fields = ("episodes",)
 
     preset: str = "cpu"
     data: str | None = None
@@ -124,7 +135,8 @@ class CTE(PresetMethod):
             self.encoder_weights = str(folder)
 
     def _check(self) -> None:
-        config, cell = self.config, USUAL[self.encoder].cell
+        config = self.config
+        cell = USUAL[self.encoder].cell
         sizes = ("size", "width", "code_width", "layers", "heads")
         at_least(1, **{name: config[name] for name in sizes})
         at_least(2, episodes=self.episodes)
@@ -195,7 +207,7 @@ class CTE(PresetMethod):
                 f"{shown(dataset.path)} has one episode, so none can be held out. Add more, or "
                 "hold nothing out and judge nothing: validation=0."
             )
-        parts = dataset._usual_split(self.validation) if self.validation else (dataset,)
+        parts = dataset.usual_split(self.validation) if self.validation else (dataset,)
         self._statistics = parts[0].statistics("action")
         if self.action_convention == "bridge":
             check_bridge(self._statistics)
@@ -203,7 +215,8 @@ class CTE(PresetMethod):
         usual = int(collected_in(dataset.path) == "tabletop")
         self._words = usual if self.task_words is None else self.task_words
 
-        encoder, size = frame_encoder(), self.size or 0
+        encoder = frame_encoder()
+        size = self.size or 0
         whole = WholeEpisodes(
             dataset, dataset.cameras[0], encoder, stride=STRIDE, size=(size, size)
         )
@@ -215,8 +228,9 @@ class CTE(PresetMethod):
         self._train, *held_out = (
             PairedEpisodes(whole.of(part), list(map(self.task_of, part.tasks))) for part in parts
         )
-        self._held_out, self._shortfalls = next(iter(held_out), None), shortfalls(self._train)
-        for text in self._shortfalls.values() if self._for_training else ():
+        self._held_out = next(iter(held_out), None)
+        self._shortfalls = data_warnings(self._train)
+        for text in self._shortfalls.values() if self.for_training else ():
             note(f"Warning: {text}")
         whole.features.cache()
         self._standardizer = Standardizer(shape)
@@ -225,7 +239,7 @@ class CTE(PresetMethod):
         return {
             "camera_name": dataset.cameras[0],
             "fps": dataset.fps,
-            "action_columns": dataset._vector("action").names,
+            "action_columns": dataset.vector("action").names,
             "action_width": len(self._statistics.mean),
             "latent_shape": shape,
             "encoder_digest": weights_digest(encoder),
@@ -239,7 +253,7 @@ class CTE(PresetMethod):
 
     # Training
 
-    def _check_options(self, options: Options) -> None:
+    def check_options(self, options: Options) -> None:
         check_pairs_fit(options.batch_size, options.shards or 1)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -265,8 +279,10 @@ class CTE(PresetMethod):
 
     def build_model(self) -> TransitionEncoder:
         """Without its data, the model gets blank scalings, which a checkpoint then fills."""
-        shape, width = self.facts["latent_shape"], self.facts["action_width"]
-        standardizer, statistics = Standardizer(shape), statistics_of(np.zeros((1, width)))
+        shape = self.facts["latent_shape"]
+        width = self.facts["action_width"]
+        standardizer = Standardizer(shape)
+        statistics = statistics_of(np.zeros((1, width)))
         if hasattr(self, "_train"):
             standardizer.load_state_dict(self._standardizer.state_dict())
             statistics = self._statistics
@@ -290,12 +306,14 @@ class CTE(PresetMethod):
     def loss(
         self, model: TransitionEncoder, batch: dict[str, Tensor], step: Step
     ) -> dict[str, Term | Gather]:
-        weights = losses.Weights(*(getattr(self, f"{n}_weight") for n in losses.Weights._fields))
-        outputs, controls, valid = model(batch), model.controls(batch["action"]), batch["valid"]
-        terms = losses.shard_terms(model.network, outputs, controls, valid, weights)
+        weights = LossWeights(*(getattr(self, f"{n}_weight") for n in LossWeights._fields))
+        outputs = model(batch)
+        controls = model.controls(batch["action"])
+        valid = batch["valid"]
+        terms = shard_terms(model.network, outputs, controls, valid, weights)
         if "task" in self._shortfalls:
             return {**terms}
-        codes = losses.episode_codes(outputs.task, valid)
+        codes = episode_codes(outputs.task, valid)
         return {
             **terms,
             "codes": Gather(codes),
@@ -307,7 +325,7 @@ class CTE(PresetMethod):
         self, model: TransitionEncoder, gathered: dict[str, Tensor], step: Step
     ) -> dict[str, Term]:
         with torch.autocast(step.device.type, enabled=False):
-            return {"loss_task": losses.task_term(**gathered, weight=self.task_weight)}
+            return {"loss_task": task_term(**gathered, weight=self.task_weight)}
 
     def after_step(self, model: TransitionEncoder, step: Step) -> None:
         model.network.follow(self.ema_decay)
@@ -330,17 +348,17 @@ class CTE(PresetMethod):
             return {}
         models: dict[str, Any] = {"trained": model}
         if evaluation.final:
-            models["untrained"] = self._untrained(evaluation).eval()
-        seen = probes.look_at(models, self._held_out, self._train, evaluation)
-        metrics, drawn = probes.figures(seen["trained"])
+            models["untrained"] = self.untrained_model(evaluation).eval()
+        seen = probe_codes(models, self._held_out, self._train, evaluation)
+        metrics, drawn = retrieval_metrics(seen["trained"])
         found: dict[str, Any] = {"trained": drawn, "shortfalls": list(self._shortfalls.values())}
         if evaluation.final:
-            new, found["untrained"] = probes.figures(seen["untrained"])
+            new, found["untrained"] = retrieval_metrics(seen["untrained"])
             compared = ("effect_top1", "task_top1", "task_precision", "phase_error", "action_error")
             metrics |= {f"untrained_{name}": new[name] for name in compared if name in new}
             episodes = self._held_out.whole.episodes
             found["examples"] = write_examples(seen["trained"], episodes, evaluation.media())
-        names = dict(zip(self._held_out._ids(), self._held_out.names, strict=True))
+        names = dict(zip(self._held_out.split_ids(), self._held_out.names, strict=True))
         found["tasks"] = [names[number] for number in seen["trained"]["episode"].tolist()]
         write_probes(evaluation.media(), evaluation.final, found)
         return metrics

@@ -14,10 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.curves import draw_runs, from_one, panel_for_each, series
-from ...analysis.group_plots import plot_groups
-from ...analysis.groups import Groups
-from ...analysis.probes import latest_probes, probes_of
+from ...analysis.curves import draw_runs, from_one, panel_for_each, plot_groups, series
+from ...analysis.groups import Groups, latest_probes, probes_of
 from robowb.base.display import (
     COLOURS,
     GREY,
@@ -79,7 +77,8 @@ def plot_retrieval(groups: Groups) -> Plot | Shown:
     }
     if not curves:
         return paragraph("No effect has been judged.")
-    (figure, axes), lines = panel_for_each(list(curves)), {}
+    (figure, axes) = panel_for_each(list(curves))
+    lines = {}
     for (label, runs), axis in zip(curves.items(), axes, strict=True):
         for name, colour in zip(list(EFFECT_ROWS)[:5], [*COLOURS[:4], GREY], strict=True):
             style: dict[str, Any] = {"linestyle": ":"} if "chance" in name else {"marker": "."}
@@ -117,7 +116,8 @@ def _task_styles(tasks: list[str]) -> dict[str, tuple[str, str]]:
 def _by_task(groups: Groups, draw: Any, xlabel: str, ylabel: str) -> Plot | Shown:
     if not (found := _both_models(groups)):
         return paragraph(NOTHING_JUDGED)
-    (figure, axes), marks = panels(len(found), 2, (4.95, 3.4)), {}
+    (figure, axes) = panels(len(found), 2, (4.95, 3.4))
+    marks = {}
     styles = _task_styles([task for *_, tasks in found for task in tasks])
     for (title, probes, tasks), axis in zip(found, axes, strict=True):
         for task in sorted(set(tasks), key=lambda task: (styles[task][1] in COLOURS, task)):
@@ -164,7 +164,8 @@ def plot_rank(groups: Groups) -> Plot | Shown:
     }
     if not found:
         return paragraph("No effect has been judged.")
-    (figure, axes), lines = panel_for_each(list(found)), {}
+    (figure, axes) = panel_for_each(list(found))
+    lines = {}
     for runs, axis in zip(found.values(), axes, strict=True):
         for model, dashes in [("trained", "-"), ("untrained", ":")]:
             for code, colour in zip(("pre", "post"), COLOURS, strict=False):

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/methods/prise/public.ipynb #7b528f11
-from ...base.lazy import lazy_names
+# %% ../../../nbs/methods/prise/public.ipynb #a3853710
+from ...base.imports import lazy_names
 
+# %% ../../../nbs/methods/prise/public.ipynb #7b528f11
 _HOMES = {
     "Adapt": "adapting",
     "Pretrain": "pretraining",
     "SkillPolicy": "model",
-    "Stages": "stages",
+    "Stages": "method",
     "Vocabulary": "bpe",
-    "learn_vocabulary": "vocabularies",
+    "learn_vocabulary": "tokenizer",
 }
 __getattr__, __dir__ = lazy_names("robowb.methods.prise", _HOMES)

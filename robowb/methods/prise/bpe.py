@@ -98,7 +98,9 @@ class Vocabulary:
 
     def spans(self, codes: ArrayLike) -> list[tuple[int, int]]:
         """The encoding, as each token's first step and the token."""
-        first, step, found = self.targets(codes).tolist(), 0, []
+        first = self.targets(codes).tolist()
+        step = 0
+        found = []
         while step < len(first):
             found += [(step, token)] if (token := first[step]) != GAP else []
             step += 1 if token == GAP else len(self.tokens[token])

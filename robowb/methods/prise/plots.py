@@ -15,20 +15,25 @@ from typing import Any
 import matplotlib
 import numpy as np
 
-from ...analysis.curves import panel_for_each
-from ...analysis.group_plots import plot_groups
-from ...analysis.groups import group_runs
-from ...analysis.over_seeds import rate_among
-from ...analysis.played import one_of
-from ...analysis.probes import latest_probes
+from ...analysis.curves import panel_for_each, plot_groups
+from ...analysis.groups import group_runs, latest_probes
+from ...analysis.statistics import rate_among
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, video
-from .pretrained import Stored
-from .reading import ARM_WORDS, Source, adaptations, sources
 from .tables import NO_PRETRAINING, NO_SUCCESS, NO_VOCABULARY
+from robowb.methods.prise.vocabulary_store import (
+    ARM_WORDS,
+    Lineage,
+    VocabularyFile,
+    adaptations,
+    lineages,
+)
 from ...runs.folder import RunFolder
+from ...runs.rollouts import one_of
 
 # %% ../../../nbs/methods/prise/plots.ipynb #c62563b3
-MOST_PANELS, MOST_TIMELINES, COLOURED = 6, 8, 18
+MOST_PANELS = 6
+MOST_TIMELINES = 8
+COLOURED = 18
 
 
 def _short(task: str, width: int = 44) -> str:
@@ -38,7 +43,7 @@ def _short(task: str, width: int = 44) -> str:
 
 def plot_usage(runs: Sequence[RunFolder]) -> Plot | Shown:
     """A panel for each pre-training: the share of the steps that each code gets."""
-    probes = {one.label: latest_probes(one.pretrained.run) for one in sources(runs)[:MOST_PANELS]}
+    probes = {one.label: latest_probes(one.pretrained.run) for one in lineages(runs)[:MOST_PANELS]}
     if not (usage := {label: np.array(own[1]["usage"]) for label, own in probes.items() if own}):
         return paragraph(NO_PRETRAINING)
     figure, axes = panel_for_each(list(usage))
@@ -51,8 +56,8 @@ def plot_usage(runs: Sequence[RunFolder]) -> Plot | Shown:
     return figure
 
 
-def _vocabularies(runs: Sequence[RunFolder]) -> list[tuple[Source, Stored]]:
-    return [(one, stored) for one in sources(runs) for stored in one.vocabularies.values()]
+def _vocabularies(runs: Sequence[RunFolder]) -> list[tuple[Lineage, VocabularyFile]]:
+    return [(one, stored) for one in lineages(runs) for stored in one.vocabularies.values()]
 
 
 def plot_lengths(runs: Sequence[RunFolder]) -> Plot | Shown:
@@ -66,7 +71,8 @@ def plot_lengths(runs: Sequence[RunFolder]) -> Plot | Shown:
         parts = {"of the vocabulary": lengths, "of the encoded corpus": lengths[stored.encoded()]}
         for number, (words, own) in enumerate(parts.items()):
             values, counts = np.unique(own, return_counts=True)
-            place, shares = values + 0.4 * number - 0.2, 100 * counts / len(own)
+            place = values + 0.4 * number - 0.2
+            shares = 100 * counts / len(own)
             handles[f"tokens {words}"] = axis.bar(place, shares, 0.4, color=COLOURS[number])
         axis.set(xlabel="codes in a token", ylabel="tokens (%)")
         axis.locator_params(axis="x", integer=True)
@@ -74,7 +80,7 @@ def plot_lengths(runs: Sequence[RunFolder]) -> Plot | Shown:
     return figure
 
 
-def _episodes_to_draw(source: Source, stored: Stored) -> dict[str, Sequence[int]]:
+def _episodes_to_draw(source: Lineage, stored: VocabularyFile) -> dict[str, Sequence[int]]:
     """The first episode of some tasks of the corpus, and of those that were new."""
     firsts: dict[str, Sequence[int]] = {}
     for episode in stored.record["corpus"]:
@@ -90,7 +96,8 @@ def plot_timelines(runs: Sequence[RunFolder]) -> Plot | Shown:
     if not (found := _vocabularies(runs)):
         return paragraph(NO_VOCABULARY)
     source, stored = found[0]
-    tokens, episodes = stored.vocabulary.tokens, _episodes_to_draw(source, stored)
+    tokens = stored.vocabulary.tokens
+    episodes = _episodes_to_draw(source, stored)
     rows = [stored.vocabulary.spans(codes) for codes in episodes.values()]
     covered = collections.Counter(token for row in rows for _, token in row for _ in tokens[token])
     palette = [matplotlib.colormaps["tab20"](n) for n in range(20) if n not in (14, 15)]
@@ -116,7 +123,8 @@ def clips(runs: Sequence[RunFolder]) -> Shown:
     """The first vocabulary's frequent skills, each in the tasks that use it most."""
     if not (found := _vocabularies(runs)):
         return paragraph(NO_VOCABULARY)
-    stored, films = found[0][1], []
+    stored = found[0][1]
+    films = []
     for own in stored.record["clips"]:
         if (file := stored.file.with_name(own["file"])).is_file():
             codes = " ".join(map(str, stored.vocabulary.tokens[own["token"]]))
@@ -135,7 +143,8 @@ def plot_success(runs: Sequence[RunFolder]) -> Plot | Shown:
     columns = 1 if long else min(3, len(played))
     size = (9.9 / columns if long or columns > 1 else 6.4, 1.0 + 0.11 * rows)
     figure, axes = panels(len(played), columns, size)
-    handles, random = dict[str, Any](), dict[str, Any]()
+    handles = dict[str, Any]()
+    random = dict[str, Any]()
     for (one, rates), axis in zip(played, axes, strict=True):
         height = 0.8 / len(one.arms)
         for place, (name, results) in enumerate(rates.values()):
@@ -164,7 +173,7 @@ def plot_success(runs: Sequence[RunFolder]) -> Plot | Shown:
 
 def plot_pretraining(runs: Sequence[RunFolder]) -> Plot | Shown:
     """Stage 1's three losses, and how its codes came to be used."""
-    if not (found := [source.pretrained.run for source in sources(runs)]):
+    if not (found := [source.pretrained.run for source in lineages(runs)]):
         return paragraph(NO_PRETRAINING)
     names = ["loss_dynamics", "loss_quantisation", "loss_decoder", "code_perplexity"]
     return plot_groups(group_runs(found), [*names, "decoder_error"], 4)

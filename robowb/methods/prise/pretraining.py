@@ -13,25 +13,46 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...analysis.probes import write_probes
+from ...analysis.groups import write_probes
 from ...base.errors import BadInput
 from ...base.progress import shown
 from ...base.values import at_least
-from ...engine.batches import to_device
-from ...engine.contexts import Evaluation, Step
-from ...engine.presets import PresetMethod
-from ...engine.terms import Term, Total
-from ...envs.collection import collected_in
-from . import presets
-from .augmentation import augmented
-from .decoders import new_decoder
-from .design import SMALLEST_PICTURE, Design, Shapes, StateFeatures
-from .language import Embedder, embedder, lasting_source
-from .layers import Scaling, orthogonal
-from .observer import METAWORLD_STATE, Observer, state_features
-from .samples import Steps
-from .skills import OwnParts, Skills, new_transition
-from .tasks import Task, check_choice, names_in, open_tasks, widths_of
+from ...engine.dataloader import to_device
+from ...engine.loss_terms import Term, Total
+from ...engine.method import Evaluation, PresetMethod, Step
+from ...envs.collect import collected_in
+from robowb.methods.prise.config import (
+    AMOUNTS,
+    PRETRAINING,
+    SMALLEST_PICTURE,
+    NetworkConfig,
+    Shapes,
+    StateFeatures,
+    pretraining_tasks,
+)
+from robowb.methods.prise.data import (
+    Embedder,
+    Steps,
+    TaskEpisodes,
+    augmented,
+    check_choice,
+    embedder,
+    lasting_source,
+    names_in,
+    open_tasks,
+    widths_of,
+)
+from robowb.methods.prise.networks import (
+    METAWORLD_STATE,
+    ObservationEncoder,
+    OwnParts,
+    Scaling,
+    Skills,
+    new_decoder,
+    new_transition,
+    orthogonal,
+    state_features,
+)
 
 # %% ../../../nbs/methods/prise/pretraining.ipynb #ad66bb98
 SAMPLES_JUDGED = 2048
@@ -52,17 +73,17 @@ def measure(states: Scaling, actions: Scaling, steps: Steps) -> None:
         states.standardize(rows[rows.isfinite().all(1)])
 
 
-def as_trained_on(batch: dict[str, Any], design: Design, step: Step) -> dict[str, Any]:
+def as_trained_on(batch: dict[str, Any], design: NetworkConfig, step: Step) -> dict[str, Any]:
     """The batch, with its pictures augmented unless this is validation."""
     if not (design.augments and step.training):
         return batch
     return batch | {"images": augmented(batch["images"], design.jitter, design.shift)}
 
 # %% ../../../nbs/methods/prise/pretraining.ipynb #04eb3b34
-class Pretrain(PresetMethod, Design):
+class Pretrain(PresetMethod, NetworkConfig):
     """PRISE's first stage: a few action codes, learned from many tasks."""
 
-    presets: ClassVar = presets.PRETRAINING
+    presets: ClassVar = PRETRAINING
     # What the data and the language model contain is in the contract.
     outside_contract = ("preset", "data", "language")
 
@@ -85,12 +106,12 @@ class Pretrain(PresetMethod, Design):
         super().__init__(**config)
         if "language" in config and config["language"] is None:
             self.language = None
-        Design.among(self.config)
+        NetworkConfig.among(self.config)
         self.tasks = names_in(self.tasks)
         if not self.data:
-            self.tasks = self.tasks or presets.pretraining_tasks(self.preset)
+            self.tasks = self.tasks or pretraining_tasks(self.preset)
         if self.pretrain_demos is None and (not self.data or self.preset == "reference"):
-            self.pretrain_demos = presets.AMOUNTS[self.preset].collected
+            self.pretrain_demos = AMOUNTS[self.preset].collected
         if self.preset == "metaworld" and not self.data and self.vision != "none":
             self.cameras = self.cameras or ["corner2"]
         self.language = lasting_source(self.language)
@@ -105,7 +126,7 @@ class Pretrain(PresetMethod, Design):
 
     def _open(
         self, data: str | None, tasks: Sequence[str] | None, demos: int | None, seed: int
-    ) -> list[Task]:
+    ) -> list[TaskEpisodes]:
         """Some tasks, with this method's cameras and columns."""
         cameras = [] if self.vision == "none" else self.cameras
         how = {"cameras": cameras, "state": self.state, "action": self.action}
@@ -114,8 +135,9 @@ class Pretrain(PresetMethod, Design):
     def _embedder(self) -> Embedder | None:
         return embedder(self.language) if self.language else None
 
-    def _shapes(self, tasks: Sequence[Task]) -> Shapes:
-        dataset, (cameras, state, action) = tasks[0].dataset, widths_of(tasks)
+    def _shapes(self, tasks: Sequence[TaskEpisodes]) -> Shapes:
+        dataset = tasks[0].dataset
+        (cameras, state, action) = widths_of(tasks)
         if self.vision != "none" and not cameras:
             raise BadInput(
                 f"vision is {self.vision}, and {tasks[0].name} comes without a camera. Name a "
@@ -128,7 +150,7 @@ class Pretrain(PresetMethod, Design):
             )
         size: Any = [self.size] * 2
         if cameras and not self.size:
-            size = dataset._index.cameras[dataset._cameras[cameras[0]]]
+            size = dataset.picture_size(cameras[0])
             at_least(SMALLEST_PICTURE[self.vision], size=min(size))
         usual: Any = "metaworld_hand" if cameras else "metaworld"
         in_metaworld = (collected_in(dataset.path) or "").startswith("metaworld/")
@@ -141,7 +163,7 @@ class Pretrain(PresetMethod, Design):
         language = embed.width if (embed := self._embedder()) else 0
         return Shapes([(name, size[0], size[1]) for name in cameras], state, kind, language, action)
 
-    def _describe(self, tasks: Sequence[Task]) -> dict[str, Any]:
+    def _describe(self, tasks: Sequence[TaskEpisodes]) -> dict[str, Any]:
         """The facts of a pre-training on these tasks."""
         embed = self._embedder()
         return {
@@ -161,7 +183,7 @@ class Pretrain(PresetMethod, Design):
         embed = self._embedder()
         self._tasks = tasks = self._open(self.data, self.tasks, self.pretrain_demos, self.data_seed)
         facts = self._describe(tasks)
-        how = tasks, Design.among(self.config), Shapes(**facts["shapes"]), embed
+        how = tasks, NetworkConfig.among(self.config), Shapes(**facts["shapes"]), embed
         self._train = Steps(*how, sampling=self.sampling, dynamics=True)
         has_others = any(task.held_out for task in tasks)
         self._held_out = Steps(*how, held_out=True, dynamics=True) if has_others else None
@@ -175,15 +197,15 @@ class Pretrain(PresetMethod, Design):
 
     # Training
 
-    def build_observer(self, design: Design, shapes: Shapes) -> Observer:
+    def build_observer(self, design: NetworkConfig, shapes: Shapes) -> ObservationEncoder:
         """The observation encoder, which stage 3 and its cloning baseline use too."""
-        return orthogonal(Observer(design, shapes))
+        return orthogonal(ObservationEncoder(design, shapes))
 
-    def build_decoder(self, design: Design, shapes: Shapes) -> nn.Module:
+    def build_decoder(self, design: NetworkConfig, shapes: Shapes) -> nn.Module:
         """From z plus a code to an action. It has `forward`, `cost` and `sample`."""
         return orthogonal(new_decoder(design, shapes.action))
 
-    def build_transition(self, design: Design, shapes: Shapes) -> nn.Module:
+    def build_transition(self, design: NetworkConfig, shapes: Shapes) -> nn.Module:
         """The latent dynamics: from z plus a code to the next z, both `(B, width)`."""
         return orthogonal(new_transition(design))
 
@@ -198,7 +220,9 @@ class Pretrain(PresetMethod, Design):
 
     def build_model(self) -> Skills:
         """Without its data, the model gets blank scalings, which a checkpoint then fills."""
-        model = Skills(Design.among(self.config), Shapes(**self.facts["shapes"]), self._own_parts())
+        model = Skills(
+            NetworkConfig.among(self.config), Shapes(**self.facts["shapes"]), self._own_parts()
+        )
         if hasattr(self, "_train"):
             measure(model.observer.scaling, model.actions, self._train)
         return model
@@ -235,7 +259,8 @@ class Pretrain(PresetMethod, Design):
 
         def encode(samples: Any) -> list[Tensor]:
             batch = to_device(steps.take(samples), evaluation.device)
-            z, action = model.observer(batch, 1)[:, 0], batch["action"][:, 0]
+            z = model.observer(batch, 1)[:, 0]
+            action = batch["action"][:, 0]
             return [part.cpu() for part in (z, action, model.quantise(z, action)[1])]
 
         pieces = evaluation.map(encode, steps.spread(SAMPLES_JUDGED, 32))

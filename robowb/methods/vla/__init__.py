@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/methods/vla/public.ipynb #2a26bdc9
-from ...base.lazy import lazy_names
+# %% ../../../nbs/methods/vla/public.ipynb #8bb89743
+from ...base.imports import lazy_names
 
-_HOMES = {"Actor": "acting", "Policy": "model", "VLA": "method"}
+# %% ../../../nbs/methods/vla/public.ipynb #2a26bdc9
+_HOMES = {"Actor": "model", "Policy": "method", "VLA": "method"}
 __getattr__, __dir__ = lazy_names("robowb.methods.vla", _HOMES)

@@ -14,13 +14,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ...analysis.curves import draw_runs, finish_axis, series
-from ...analysis.groups import Groups
-from ...analysis.over_seeds import rate
-from ...analysis.played import one_of
-from ...analysis.probes import probes_of
+from ...analysis.groups import Groups, probes_of
+from ...analysis.statistics import rate
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels, paragraph
-from .design import SLOTS
-from .tables import NO_SIMULATOR, arenas
+from .config import SLOTS
+from .tables import NO_SIMULATOR, eval_groups
+from ...runs.rollouts import one_of
 
 # %% ../../../nbs/methods/vla/plots.ipynb #d7e45348
 MOST_SOURCES = 14
@@ -59,7 +58,8 @@ def plot_sources(groups: Groups) -> Plot | Shown:
     if not (probes := probes_of(groups)):
         return paragraph("No run has been evaluated yet.")
     figure, axes = panels(3 * len(probes))
-    lines, numbers = {}, dict[str, int]()
+    lines = {}
+    numbers = dict[str, int]()
     for row, (label, (found, *_)) in enumerate(probes.items()):
         curves = [series(run) for run in groups[label]]
         largest = sorted(found["sources"], key=lambda one: -one["share"])[:MOST_SOURCES]
@@ -69,7 +69,8 @@ def plot_sources(groups: Groups) -> Plot | Shown:
             strict=False,
         ):
             for name in (one["source"] for one in largest):
-                key, style = f"{what}_{name}", _style(numbers.setdefault(name, len(numbers)))
+                key = f"{what}_{name}"
+                style = _style(numbers.setdefault(name, len(numbers)))
                 if runs := [own[key][kind] for own in curves if kind in own.get(key, ())]:
                     lines[name] = draw_runs(axis, runs, marker="." * (kind != "train"), **style)
             heading = "share of the batch" if what == "share" else f"{kind} loss"
@@ -103,7 +104,8 @@ def plot_chunks(groups: Groups) -> Plot | Shown:
                     }
                     (lines[f"{key} chunk"],) = axis.plot(chunk["steps"], values, **style)
             # Where this episode hardly moves, a tiny error must not fill the panel.
-            (low, high), least = axis.get_ylim(), found["deviations"][column] / 2
+            (low, high) = axis.get_ylim()
+            least = found["deviations"][column] / 2
             axis.set_ylim(min(low, (low + high) / 2 - least), max(high, (low + high) / 2 + least))
             _title(axis, f"{name}, dimension {found['dimensions'][column]}")
             axis.set_xlabel("step of the episode", fontsize=9)
@@ -120,26 +122,29 @@ def _bounds(found: Any) -> Any:
 # %% ../../../nbs/methods/vla/plots.ipynb #888a16e5
 def plot_success(groups: Groups) -> Plot | Shown:
     """A panel for each kind of task, with a bar for each body and each group."""
-    if not (played := list(arenas(groups))):
+    if not (played := list(eval_groups(groups))):
         return paragraph(NO_SIMULATOR)
     kinds, bodies, labels = (
         list(dict.fromkeys(getattr(one, key) for one in played))
         for key in ("kind", "body", "label")
     )
     figure, axes = panels(len(kinds), 2, (4.95 if kinds[1:] else 7.0, 3.0))
-    handles, controls, width = dict[str, Any](), dict[str, Any](), 0.8 / len(labels)
-    for arena in played:
-        axis, number = axes[kinds.index(arena.kind)], labels.index(arena.label)
-        place = bodies.index(arena.body) - 0.4 + width * (number + 0.5)
-        found: Any = rate(arena.runs, arena.metric)
-        handles[arena.label] = axis.bar(
+    handles = dict[str, Any]()
+    controls = dict[str, Any]()
+    width = 0.8 / len(labels)
+    for group in played:
+        axis = axes[kinds.index(group.kind)]
+        number = labels.index(group.label)
+        place = bodies.index(group.body) - 0.4 + width * (number + 0.5)
+        found: Any = rate(group.runs, group.metric)
+        handles[group.label] = axis.bar(
             place, 100 * found.value, width, yerr=_bounds(found), color=_style(number)["color"]
         )
         for words, prefix, marker in [
             ("told another object", "swapped_", "X"),
             ("random actions", "random_", "o"),
         ]:
-            if control := rate(arena.runs, prefix + arena.metric):
+            if control := rate(group.runs, prefix + group.metric):
                 style: dict[str, Any] = {
                     "color": "white",
                     "markeredgecolor": "black",
@@ -159,33 +164,36 @@ def plot_success(groups: Groups) -> Plot | Shown:
 
 def plot_age(groups: Groups) -> Plot | Shown:
     """A panel for each body and kind of task: success against the age of the latent tokens."""
-    if not (played := list(arenas(groups))):
+    if not (played := list(eval_groups(groups))):
         return paragraph(NO_SIMULATOR)
     places = sorted(dict.fromkeys((one.kind, one.body) for one in played), key=lambda own: own[0])
-    bodies, labels = len({body for _, body in places}), list(groups)
+    bodies = len({body for _, body in places})
+    labels = list(groups)
     figure, axes = panels(len(places), min(4, bodies), (min(4.0, 9.9 / min(4, bodies)), 2.4))
     handles = {}
-    for arena in played:
-        axis, number = axes[places.index((arena.kind, arena.body))], labels.index(arena.label)
-        rates = {age: rate(arena.runs, prefix + arena.metric) for age, prefix in arena.ages.items()}
+    for group in played:
+        axis = axes[places.index((group.kind, group.body))]
+        number = labels.index(group.label)
+        rates = {age: rate(group.runs, prefix + group.metric) for age, prefix in group.ages.items()}
         found = {age: own for age, own in rates.items() if own}
         ages = np.array(list(found)) + 0.02 * max(found) * (number - (len(labels) - 1) / 2)
         values = [100 * own.value for own in found.values()]
-        handles[arena.label] = axis.errorbar(
+        handles[group.label] = axis.errorbar(
             ages, values, _bounds(list(found.values())), marker="o", markersize=4, **_style(number)
         )
         axis.set(xticks=list(found), ylim=(0, 104), xlabel="age of the tokens (s)")
         axis.set_ylabel("solved (%)")
-        _title(axis, ", ".join(filter(None, [arena.body, arena.kind])))
+        _title(axis, ", ".join(filter(None, [group.body, group.kind])))
     legend(figure, handles)
     return figure
 
 
 def videos(groups: Groups) -> Shown:
     """The first group's first success and first failure in each simulator."""
-    shown, played = Shown("", ""), list(arenas(groups))
-    for arena in (one for one in played if one.label == played[0].label):
-        run = next(run for run in arena.runs if run.result)
-        shown += paragraph(", ".join(filter(None, [arena.body, arena.kind])))
-        shown += one_of(run, None, arena.metric.removesuffix("_success")).videos()
+    shown = Shown("", "")
+    played = list(eval_groups(groups))
+    for group in (one for one in played if one.label == played[0].label):
+        run = next(run for run in group.runs if run.result)
+        shown += paragraph(", ".join(filter(None, [group.body, group.kind])))
+        shown += one_of(run, None, group.metric.removesuffix("_success")).videos()
     return shown if played else paragraph(NO_SIMULATOR)

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/methods/world_model/public.ipynb #0dc1de20
-from ...base.lazy import lazy_names
+# %% ../../../nbs/methods/world_model/public.ipynb #586b77fd
+from ...base.imports import lazy_names
 
+# %% ../../../nbs/methods/world_model/public.ipynb #0dc1de20
 _HOMES = {
-    "CEM": "cem",
-    "Goals": "goals",
+    "CEM": "planning",
+    "Goals": "data",
     "LeWM": "model",
-    "Planner": "planner",
+    "Planner": "evaluate",
     "WorldModel": "method",
-    "sigreg": "regulariser",
+    "sigreg": "networks",
 }
 __getattr__, __dir__ = lazy_names("robowb.methods.world_model", _HOMES)

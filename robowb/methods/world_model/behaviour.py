@@ -18,9 +18,9 @@ from PIL import Image
 
 from ...analysis.groups import Groups
 from ...base.display import Plot, Shown, figure_html, literal, panels, paragraph, picture, video
-from ...engine.reopening import load_model
 from ...envs.simulator import Floats
 from ...envs.two_room import SIDE, TwoRoom
+from ...experiment.load import load_model
 from .tables import played_pairs
 
 # %% ../../../nbs/methods/world_model/behaviour.ipynb #78162b34
@@ -30,7 +30,8 @@ _VIDEO_SIDE = 224
 
 def landscape(model: Any, goals: Floats, points: int) -> tuple[Floats, Floats]:
     """Coordinates along a side, and the `(goals, y, x)` costs there, which are NaN in the wall."""
-    along, world = np.linspace(21, 203, points), TwoRoom()
+    along = np.linspace(21, 203, points)
+    world = TwoRoom()
     places = np.vstack([np.stack(np.meshgrid(along, along), -1).reshape(-1, 2), goals])
     embeddings = torch.cat(
         [
@@ -95,9 +96,10 @@ def plans(groups: Groups) -> Shown:
     for label, runs in groups.items():
         for rollouts, probes, folder in list(filter(None, map(played_pairs, runs)))[:1]:
             rows = rollouts.rows.set_index(["policy", "episode"])
-            parts += [paragraph(label)] * bool(len(groups) > 1 and rollouts._videos)
-            for (policy, number), film in rollouts._videos.items():
-                row, goal = rows.loc[policy, number], folder / f"goals/{number}.png"
+            parts += [paragraph(label)] * bool(len(groups) > 1 and rollouts.video_files)
+            for (policy, number), film in rollouts.video_files.items():
+                row = rows.loc[policy, number]
+                goal = folder / f"goals/{number}.png"
                 both = video(film, f"{row['outcome']} at step {row['steps']}")
                 if goal.exists():
                     both += picture(

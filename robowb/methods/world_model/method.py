@@ -14,34 +14,44 @@ from typing import Any, ClassVar, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from ...analysis.probes import write_probes
+from ...analysis.groups import write_probes
 from ...base.errors import BadInput, refuse_any
 from ...base.progress import note, shown
 from ...base.values import at_least, divisors
-from ...data.episodes import Episodes
+from ...data.dataset import Episodes, with_one_camera
 from ...data.normalizer import Normalizer
-from ...data.one_camera import with_one_camera
 from ...data.windows import Windows
-from ...engine.buffers import looking_at
-from ...engine.contexts import Evaluation, Step
-from ...engine.presets import PresetMethod
-from ...engine.terms import Gather, Term
-from ...envs.collection import collected_in
-from ...envs.making import simulator
-from . import judging, probes
-from .agreement import check_simulator
-from .cem import CEM
-from robowb.methods.world_model.encoders import (
+from ...engine.buffers import eval_mode
+from ...engine.loss_terms import Gather, Term
+from ...engine.method import Evaluation, PresetMethod, Step
+from ...envs.collect import collected_in
+from ...envs.registry import simulator
+from robowb.methods.world_model.data import (
+    EnvName,
+    GoalPairs,
+    Goals,
+    check_simulator,
+    collect_episodes,
+    episodes_for_pairs,
+    shipped_goals,
+)
+from robowb.methods.world_model.evaluate import (
+    probe,
+    probe_metrics,
+    roll_out_pairs,
+    spread,
+    success_rates,
+)
+from .model import LeWM
+from robowb.methods.world_model.networks import (
+    Predictor,
     Projector,
     VisionTransformer,
     convolutions,
+    sigreg,
     transformers_vit,
 )
-from .goals import EnvName, Goals, collect_episodes, shipped_goals
-from .model import LeWM
-from .pairs import Pairs, episodes_for_pairs
-from .predictor import Predictor
-from .regulariser import sigreg
+from .planning import CEM
 from .tables import PLANNING, collapse_text
 
 # %% ../../../nbs/methods/world_model/method.ipynb #391c556c
@@ -98,7 +108,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 # A deviation below the first is a collapse, and it is over above the second.
-COLLAPSED_BELOW, RECOVERED_ABOVE = 0.1, 0.3
+COLLAPSED_BELOW = 0.1
+RECOVERED_ABOVE = 0.3
 # A new ViT gives all frames nearly one embedding. It has the usual warm-up and so many steps more.
 STEPS_TO_SPREAD = 20
 
@@ -113,7 +124,7 @@ class WorldModel(PresetMethod):
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The data's content is in the contract, and planning never changes the weights.
     outside_contract = ("preset", "data", "episodes", "epochs", *PLANNING)
-    _amounts = ("episodes",)
+    collection_fields = ("episodes",)
 
     preset: str = "cpu"
     data: str | None = None
@@ -233,23 +244,21 @@ class WorldModel(PresetMethod):
             raise BadInput(
                 f"{shown(self.dataset.path)} has one episode. Add more, so that one is held out."
             )
-        self.training, self.held_out = self.dataset._usual_split(self.validation)
-        rows, longest = (
-            (self.history + 1) * self.frameskip,
-            min(part.lengths.max() for part in (self.training, self.held_out)),
-        )
+        self.training, self.held_out = self.dataset.usual_split(self.validation)
+        rows = (self.history + 1) * self.frameskip
+        longest = min(part.lengths.max() for part in (self.training, self.held_out))
         if longest < rows:
             raise BadInput(
                 f"A window takes {rows} rows, and the training or the held-out episodes of "
                 f"{shown(self.dataset.path)} have at most {longest}. Lower frameskip or history."
             )
         self._find_pairs()
-        has_state = self.training._has("state")
+        has_state = self.training.has("state")
         self._state = {"state": Normalizer(self.training.statistics("state"))} if has_state else {}
 
         def windows(episodes: Episodes, future: int, blocks: int, normalize: Any) -> Windows:
             return Windows(
-                episodes._without_state(),
+                episodes.without_state(),
                 future=future,
                 stride=self.frameskip,
                 chunk=blocks * self.frameskip,
@@ -274,7 +283,8 @@ class WorldModel(PresetMethod):
 
     def _find_pairs(self) -> None:
         """The pairs by `evaluation.final`. Their pictures are read when they are first played."""
-        self._goals, self._pairs = self.goals(self.dataset), dict[bool, Pairs]()
+        self._goals = self.goals(self.dataset)
+        self._pairs = dict[bool, GoalPairs]()
         if self._goals is None:
             note(
                 f"No simulator is known for {shown(self.dataset.path)}, so plans are not judged. "
@@ -284,9 +294,9 @@ class WorldModel(PresetMethod):
         self._env = simulator(self._goals.env, max_steps=self.budget)
         final, curve = episodes_for_pairs(self.held_out, self.goal_offset)
         how = {"offset": self.goal_offset, "seed": self.pair_seed, "size": self.size}
-        check_simulator(self._env.recipe(), Pairs(final, self._goals, count=5, **how))
+        check_simulator(self._env.recipe(), GoalPairs(final, self._goals, count=5, **how))
         self._pairs = {
-            is_final: Pairs(part, self._goals, count=self.pairs, **how)
+            is_final: GoalPairs(part, self._goals, count=self.pairs, **how)
             for is_final, part in [(True, final), (False, curve)]
             if part
         }
@@ -383,7 +393,7 @@ class WorldModel(PresetMethod):
         embeddings = gathered["embeddings"]
         return {
             "sigreg": Term(sigreg(embeddings, self.directions), weight=self.sigreg_weight),
-            "embedding_std": probes.spread(embeddings),
+            "embedding_std": spread(embeddings),
         }
 
     def before_step(self, model: LeWM, step: Step) -> None:
@@ -391,7 +401,7 @@ class WorldModel(PresetMethod):
         if step.number == 0:
             step.log("sanity_check_start")
             batch = self._validation.take(range(min(2, len(self._validation))))
-            with looking_at(model):
+            with eval_mode(model):
                 embeddings, predicted = model(
                     *(frames.to(step.device) for frames in batch["images"].values()),
                     batch["action"].to(step.device),
@@ -421,7 +431,8 @@ class WorldModel(PresetMethod):
         judged = step.number - _usual_warmup(step.steps) - STEPS_TO_SPREAD
         if judged < 0 or (judged and (step.number + 1) % 50 and step.number + 1 < step.steps):
             return
-        deviation, before = step.values["embedding_std"], bool(model.collapsed)
+        deviation = step.values["embedding_std"]
+        before = bool(model.collapsed)
         if (now := deviation < (RECOVERED_ABOVE if before else COLLAPSED_BELOW)) != before:
             model.collapsed.fill_(now)
             step.log("collapsed" if now else "recovered", embedding_std=deviation)
@@ -435,15 +446,15 @@ class WorldModel(PresetMethod):
 
     def evaluate(self, model: LeWM, evaluation: Evaluation) -> dict[str, float]:
         """Probe the model, and plan for the pairs. The result also has the untrained model's."""
-        found = probes.probe(model, self._probed, evaluation)
-        metrics = probes.probe_metrics(found) | {"collapsed": int(model.collapsed)}
+        found = probe(model, self._probed, evaluation)
+        metrics = probe_metrics(found) | {"collapsed": int(model.collapsed)}
         if self._goals and (pairs := self._pairs.get(evaluation.final)):
             models: dict[str, Any] = {"planner": model}
             if evaluation.final:
-                models["untrained"] = self._untrained(evaluation)
+                models["untrained"] = self.untrained_model(evaluation)
             # A small model's last bits would depend on the threads, for little gain.
             threads = torch.get_num_threads() if self.encoder == "vit" else 1
-            rollouts = judging.play(
+            rollouts = roll_out_pairs(
                 models,
                 self._env,
                 pairs,
@@ -452,7 +463,7 @@ class WorldModel(PresetMethod):
                 videos=self.videos,
                 threads=threads,
             )
-            metrics |= judging.rates(
+            metrics |= success_rates(
                 rollouts, [pair.distance for pair in pairs.all], self._goals.near
             )
             found |= {

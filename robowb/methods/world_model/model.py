@@ -16,16 +16,16 @@ from torch import Tensor, nn
 
 from ...base.errors import BadInput, check_names
 from ...base.values import at_least, convert
+from ...data.images import given_pictures
 from ...data.normalizer import Normalizer
-from ...data.pictures import given_pictures
-from ...engine.buffers import looking_at
-from .cem import CEM, Noise, Report
-from .imagination import last_prediction
-from .predictor import roll_forward
+from ...engine.buffers import eval_mode
+from .networks import roll_forward
+from .planning import CEM, Noise, Report, last_prediction
 
 # %% ../../../nbs/methods/world_model/model.ipynb #43453c4d
 # ImageNet's, for values from 0 to 1.
-PIXEL_MEAN, PIXEL_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PIXEL_MEAN = (0.485, 0.456, 0.406)
+PIXEL_DEVIATION = (0.229, 0.224, 0.225)
 _PIXELS_AT_ONCE = 64 * 224**2
 
 
@@ -72,9 +72,14 @@ class LeWM(nn.Module):
         embedding_width: int | None = None,
     ) -> None:
         super().__init__()
-        self.encoder, self.projector, self.predictor = encoder, projector, predictor
+        self.encoder = encoder
+        self.projector = projector
+        self.predictor = predictor
         self.normalizers: Any = nn.ModuleDict(normalizers)
-        self.size, self.frameskip, self.horizon, self.cem = size, frameskip, horizon, cem
+        self.size = size
+        self.frameskip = frameskip
+        self.horizon = horizon
+        self.cem = cem
         self.history: int = history or predictor.history
         self.embedding_width: int = embedding_width or predictor.positions.shape[1]
         self.action_width = len(normalizers["action"].center)
@@ -112,7 +117,8 @@ class LeWM(nn.Module):
             self.normalizers,
             "The model has no statistics of",
         )
-        given, width = _tensor(values).to(self.pixel_mean), len(self.normalizers[column].center)
+        given = _tensor(values).to(self.pixel_mean)
+        width = len(self.normalizers[column].center)
         if given.shape[-1:] != (width,):
             raise BadInput(
                 f"The model's {column} has {width} numbers, and the values have the shape "
@@ -128,13 +134,14 @@ class LeWM(nn.Module):
         """
         pictures = torch.from_numpy(given_pictures(_tensor(frames), (self.size, self.size)))
         parts = pictures.flatten(0, -4) if pictures.ndim > 3 else pictures[None]
-        with looking_at(self):
+        with eval_mode(self):
             rows = list(map(self.embed, parts.split(max(1, _PIXELS_AT_ONCE // self.size**2))))
         return torch.cat(rows).view(*pictures.shape[:-3], -1)
 
     def _embeddings(self, given: Any) -> Tensor:
         """Embeddings as they are, and pictures encoded."""
-        values, width = _tensor(given), self.embedding_width
+        values = _tensor(given)
+        width = self.embedding_width
         return (
             values.to(self.pixel_mean)
             if values.is_floating_point() and values.shape[-1:] == (width,)
@@ -146,7 +153,8 @@ class LeWM(nn.Module):
 
         `start` is pictures or their embeddings. Its leading axes broadcast with the actions'.
         """
-        first, scores = self._embeddings(start), self.normalize("action", actions)
+        first = self._embeddings(start)
+        scores = self.normalize("action", actions)
         if scores.ndim < 2 or not scores.shape[-2] or scores.shape[-2] % self.frameskip:
             raise BadInput(
                 f"The model moves {self.frameskip} steps at a time, and actions has the shape "
@@ -155,7 +163,7 @@ class LeWM(nn.Module):
             )
         leading = _leading(start=first.shape[:-1], actions=scores.shape[:-2])
         blocks = self.blocks(scores.nan_to_num(0))
-        with looking_at(self):
+        with eval_mode(self):
             rows = _rows(first, leading, 1), _rows(blocks, leading, 2)
             rolled = roll_forward(self.predictor, *rows, self.history)
         return rolled.view(*leading, *rolled.shape[1:])
@@ -195,10 +203,8 @@ class LeWM(nn.Module):
         check_names(
             cem, ["horizon", "warm_start", "noise", "progress", *settings], "plan has no argument"
         )
-        solver, horizon = (
-            dataclasses.replace(self.cem, **cem),
-            convert("horizon", self.horizon if horizon is None else horizon, int),
-        )
+        solver = dataclasses.replace(self.cem, **cem)
+        horizon = convert("horizon", self.horizon if horizon is None else horizon, int)
         at_least(1, horizon=horizon)
         first, last = self._embeddings(start), self._embeddings(goal)
         leading = _leading(start=first.shape[:-1], goal=last.shape[:-1])
@@ -215,7 +221,7 @@ class LeWM(nn.Module):
                     f"which is {list(mean.shape)}."
                 )
             mean[..., : guess.shape[-2], :] = guess
-        with looking_at(self):
+        with eval_mode(self):
             cost = self.cost(_rows(first, leading, 1), _rows(last, leading, 1))
             best = solver.solve(
                 cost, _rows(self.blocks(mean), leading, 2), noise=noise, progress=progress

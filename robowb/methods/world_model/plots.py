@@ -13,14 +13,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from ...analysis.curves import draw_runs, finish_axis, from_one, panel_for_each, series
-from ...analysis.group_plots import plot_groups
-from ...analysis.groups import Groups
-from ...analysis.probes import probes_of
+from robowb.analysis.curves import (
+    draw_runs,
+    finish_axis,
+    from_one,
+    panel_for_each,
+    plot_groups,
+    series,
+)
+from ...analysis.groups import Groups, probes_of
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, panels, paragraph
 from .tables import POLICIES, played_pairs
-from ...outcomes.rates import success_interval
 from ...runs.folder import RunFolder
+from ...runs.rates import success_interval
 
 # %% ../../../nbs/methods/world_model/plots.ipynb #5dff7299
 _STYLES: dict[str, dict[str, Any]] = {
@@ -36,7 +41,8 @@ _NO_PLANS = "No plans have been judged."
 # %% ../../../nbs/methods/world_model/plots.ipynb #c2b3e455
 def plot_window(window: dict[str, Any], frameskip: int) -> Plot:
     """The frames of one training window, and below them its normalised actions."""
-    (frames,), actions = window["images"].values(), window["action"]
+    (frames,) = window["images"].values()
+    actions = window["action"]
     figure = Plot(figsize=(max(5.0, 1.7 * len(frames)), 3.6), layout="constrained")
     grid = figure.add_gridspec(2, len(frames))
     for number, frame in enumerate(frames):
@@ -67,7 +73,8 @@ def plot_losses(groups: Groups) -> Plot:
 def plot_embedding(groups: Groups) -> Plot:
     """The embedding's deviation against the step, and its spectrum on held-out frames."""
     figure, (spread, spectrum) = panels(2, size=(4.95, 2.9))
-    lines, probes = {}, probes_of(groups)
+    lines = {}
+    probes = probes_of(groups)
     for number, (label, runs) in enumerate(groups.items()):
         colour = COLOURS[number % len(COLOURS)]
         if curves := [
@@ -94,7 +101,8 @@ def plot_horizon(groups: Groups) -> Plot | Shown:
     """The error of predictions that build on each other, beside two that know nothing."""
     if not (probes := probes_of(groups)):
         return paragraph("No run has been evaluated yet.")
-    (figure, axes), lines = panel_for_each(list(probes)), {}
+    (figure, axes) = panel_for_each(list(probes))
+    lines = {}
     kinds = {
         "prediction_error": "prediction",
         "shuffled_error": "with another window's actions",
@@ -123,7 +131,8 @@ def plot_success_by_step(groups: Groups) -> Plot | Shown:
     }
     if not (found := {label: own for label, own in found.items() if own}):
         return paragraph(_NO_PLANS)
-    (figure, axes), lines = panel_for_each(list(found)), {}
+    (figure, axes) = panel_for_each(list(found))
+    lines = {}
     for runs, axis in zip(found.values(), axes, strict=True):
         for policy, style in _STYLES.items():
             name = "success_far" if policy == "planner" else f"{policy}_success_far"
@@ -150,7 +159,8 @@ def _by_distance(run: RunFolder) -> pd.DataFrame | None:
     """The judged episodes, each with the range of distances that its pair is in."""
     if not (found := played_pairs(run)):
         return None
-    rows, probes = found[0].rows.dropna(subset="success"), found[1]
+    rows = found[0].rows.dropna(subset="success")
+    probes = found[1]
     edges = probes["near"] * np.array([0, 1, 2, 3, 4, 6, 10])
     distances = np.array([pair["distance"] for pair in probes["pairs"]])[rows["episode"]]
     names = [f"{low:g}–{high:g}" for low, high in itertools.pairwise(edges)] + [f"{edges[-1]:g}+"]
@@ -168,7 +178,8 @@ def plot_success_by_distance(groups: Groups) -> Plot | Shown:
     }
     if not (found := {label: own for label, own in found.items() if own}):
         return paragraph(_NO_PLANS)
-    (figure, axes), lines = panel_for_each(list(found)), {}
+    (figure, axes) = panel_for_each(list(found))
+    lines = {}
     for runs, axis in zip(found.values(), axes, strict=True):
         counts = runs[0].drop_duplicates("episode").groupby("range", observed=True).size()
         for policy, style in _STYLES.items():

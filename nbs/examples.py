@@ -1,0 +1,35 @@
+"""A dataset for the notebooks' examples, in which every number says where it belongs."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from unittest import mock
+
+import h5py
+import numpy as np
+
+
+@contextlib.contextmanager
+def example(lengths: Sequence[int], fps: float = 10, width: int = 2) -> Iterator[Path]:
+    """A temporary flat HDF5 file, with a cache of its own.
+
+    At step `t` of episode `e`, the state is `(e, t)`, the action is `(100 e + t, 0.3, ...)`, and
+    the picture has the colour `(e, t, 0)`.
+    """
+    episode = np.repeat(np.arange(len(lengths)), lengths)
+    step = np.concatenate([np.arange(length) for length in lengths])
+    colours = np.stack([episode, step, 0 * step], 1).astype(np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        with h5py.File(path := Path(folder, "example.h5"), "w") as file:
+            file.attrs["fps"] = fps
+            file["ep_len"] = lengths
+            file["pixels"] = np.broadcast_to(colours[:, None, None], (len(step), 8, 12, 3))
+            file["proprio"] = np.stack([episode, step], 1).astype(np.float32)
+            file["action"] = np.c_[
+                100 * episode + step, np.full((len(step), width - 1), 0.3)
+            ].astype(np.float32)
+        with mock.patch.dict(
+            "os.environ", ROBOWB_CACHE_DIR=f"{folder}/cache", ROBOWB_DISK_FLOOR_GB="0"
+        ):
+            yield path
