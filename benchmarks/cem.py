@@ -27,9 +27,9 @@ import torch
 from torch import Tensor, nn
 
 import robowb
+from nbs.examples import scrambled
 from robowb.base.processes import cores
 from robowb.methods.world_model import LeWM, WorldModel
-from robowb.methods.world_model.networks import scrambled
 
 with warnings.catch_warnings(action="ignore"):
     from stable_worldmodel import PlanConfig

@@ -1,9 +1,10 @@
-"""A dataset for the notebooks' examples, in which every number says where it belongs."""
+"""What the notebooks' examples share with each other, with the tests and with the benchmarks."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import h5py
@@ -33,3 +34,19 @@ def example(lengths: Sequence[int], fps: float = 10, width: int = 2) -> Iterator
             "os.environ", ROBOWB_CACHE_DIR=f"{folder}/cache", ROBOWB_DISK_FLOOR_GB="0"
         ):
             yield path
+
+
+def scrambled(module: Any) -> Any:
+    """A torch module in eval mode, with noise in its weights and BatchNorm statistics."""
+    import torch
+
+    with torch.no_grad():
+        for weight in module.parameters():
+            scale = 0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2
+            weight.add_(torch.randn_like(weight), alpha=scale)
+    for name, buffer in module.named_buffers():
+        if name.endswith("running_mean"):
+            buffer.normal_(0, 0.2)
+        elif name.endswith("running_var"):
+            buffer.uniform_(0.5, 2)
+    return module.eval()

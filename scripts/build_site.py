@@ -18,7 +18,8 @@ import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
 LINK = r'<(?:a|img|link|script)\b[^<>]* (?:href|src)="([^"#:]+)[#"]'
-LAYERS = ["methods", "engine", "data", "envs", "runs", "outcomes", "analysis", "batch", "base"]
+ROOMS = ["methods", "engine", "data", "envs", "experiment", "launch", "jobs", "runs", "analysis"]
+ROOMS += ["cli", "base"]
 
 
 def as_page(text: str) -> str:
@@ -39,7 +40,7 @@ def set_title_apart(path: Path) -> None:
 def configuration(readme: str) -> dict[str, Any]:
     """Quarto's, with the manual in the order of the README's table."""
     pages = re.findall(r"\((docs/[\w-]+)\.md\)", readme.partition("## The manual")[2])
-    library = [{"section": name, "contents": f"{name}/**"} for name in LAYERS]
+    library = [{"section": name, "contents": f"{name}/**"} for name in ROOMS]
     sidebar = [
         "index.qmd",
         {"section": "Manual", "contents": [f"{page}.qmd" for page in dict.fromkeys(pages)]},
@@ -58,7 +59,7 @@ def configuration(readme: str) -> dict[str, Any]:
                 "html-math-method": "mathml",
             }
         },
-        "from": "markdown+gfm_auto_identifiers-tex_math_dollars-citations",
+        "from": "markdown+gfm_auto_identifiers-citations",
         "website": {
             "title": "robowb",
             "sidebar": {

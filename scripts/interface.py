@@ -45,6 +45,7 @@ RETURNED = {
 INTERNAL = {
     "Episodes": {"record"},
     "LeWM": {"blocks", "collapsed", "cost", "embed", "forward", "pixel_deviation", "pixel_mean"},
+    "Normalizer": {"is_corrected"},
     "Policy": {"forward"},
     "Pretrain": {"among", "augments", "reach"},
     "SkillPolicy": {"head", "likeliest", "observer", "shares"},
@@ -63,13 +64,13 @@ def signature(function: Any) -> str:
 
 
 def members(cls: type) -> Iterator[str]:
-    """What robowb's classes give a class. A method's own hooks are listed once, under `Method`."""
+    """What robowb's classes give a class. A method's hooks are listed once, under their base."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("robowb.")]
-    hooks = (
-        [*dir(robowb.Method), "facts", "run_seed"]
-        if cls is not robowb.Method and robowb.Method in ours
-        else ()
-    )
+    hooks = []
+    if cls is not robowb.Method and robowb.Method in ours:
+        hooks += [*dir(robowb.Method), "facts", "run_seed"]
+    if cls is not robowb.PresetMethod and robowb.PresetMethod in ours:
+        hooks += [name for name in vars(robowb.PresetMethod) if name != "resolve"]
     fields = declared_fields(cls) if hooks else {}
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     for name in sorted(names - {*hooks, *fields, *INTERNAL.get(cls.__name__, ())}):

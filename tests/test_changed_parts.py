@@ -19,6 +19,9 @@ from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
 from robowb.methods.vla import VLA
 from robowb.methods.world_model import WorldModel
 
+GRU_EXAMPLE, TERM_EXAMPLE = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/changing-methods.md").read_text(), re.S
+)
 QUICK = {"steps": 2, "eval_every": 0, "device": "cpu"}
 
 
@@ -31,8 +34,7 @@ def assert_plans_with_its_predictor(model):
 
 
 def test_the_manuals_gru_trains_and_plans(capsys):
-    manual = (ROOT / "docs/changing-methods.md").read_text()
-    Path("gru.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+    Path("gru.py").write_text(GRU_EXAMPLE)
     run = runpy.run_path("gru.py", run_name="__main__")["run"]
     assert (
         run.result["metrics"]["success_episodes"] and "never calls" not in capsys.readouterr().err
@@ -40,6 +42,15 @@ def test_the_manuals_gru_trains_and_plans(capsys):
     model = robowb.Run(run.path).load()
     assert not model.predictor.gru.weight_ih_l0.equal(run.load(0).predictor.gru.weight_ih_l0)
     assert_plans_with_its_predictor(model)
+
+
+def test_the_manuals_loss_term_is_logged_and_minimised():
+    imports = "import robowb\nfrom robowb.methods.world_model import WorldModel\n"
+    Path("term.py").write_text(imports + TERM_EXAMPLE)
+    method = runpy.run_path("term.py", run_name="__main__")["Sparse"](preset="smoke", sparsity=2)
+    row = robowb.fit(method, **QUICK).rows("train")[0]
+    usual = row["prediction"] + method.sigreg_weight * row["sigreg"]
+    assert row["l1"] > 0 and row["loss"] == pytest.approx(usual + 2 * row["l1"])
 
 
 @pytest.mark.parametrize("change", ["subclass", "hook", "layer"])

@@ -14,9 +14,8 @@ import torch
 from commands import ROBOWB, ROOT, call, curves_of, weights_of
 
 import robowb
-from nbs.examples import example
+from nbs.examples import example, scrambled
 from robowb.methods.world_model import Goals, Planner, WorldModel, behaviour, plots, tables
-from robowb.methods.world_model.networks import scrambled
 
 QUICK = {"device": "cpu", "eval_every": 0, "steps": 2}
 
@@ -271,7 +270,7 @@ def test_the_planner_starts_from_the_datasets_picture_and_from_what_is_left_of_i
     assert cold is None and torch.equal(warm, before[:, 10:])
     assert np.array_equal(first, starts) and second.shape == (2, 3, 64, 64)
     executed = torch.cat([before[0, :10], after[0, :10]]).clamp(-1, 1)
-    np.testing.assert_allclose(played._actions[0][:20], executed)
+    np.testing.assert_allclose(played.actions[0][:20], executed)
 
 
 def test_an_error_in_planning_leaves_the_model_as_it_was():

@@ -131,7 +131,7 @@ def _pinned(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
-def _obey_only(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """End a loader worker when its parent says so or is gone, and for no other stop signal.
 
     A scheduler signals every process of a job, and the step that is being finished needs its batch.
@@ -158,7 +158,7 @@ class Batches(Dataset[Batch]):
         if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")
         batch = Batch(len(indices), {}, {})
-        (each, longer) = divmod(len(indices), self.shards)
+        each, longer = divmod(len(indices), self.shards)
         for shard in self.own:
             part = indices[shard * each + min(shard, longer) :][: each + (shard < longer)]
             if len(part):
@@ -182,12 +182,12 @@ class Batches(Dataset[Batch]):
             pin_memory=pin,
             collate_fn=lambda batch: batch,
             worker_init_fn=lambda _: threading.Thread(
-                target=_obey_only, args=(parent,), daemon=True
+                target=_exit_with_parent, args=(parent,), daemon=True
             ).start(),
             # Forked workers share the arrays, and know the classes that cells have defined.
             multiprocessing_context="fork",
         )
-        # The workers inherit the block, so no signal reaches them before they are ready for it.
+        # The workers inherit the signal mask, so no signal reaches them before they are ready.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             started = iter(loader)
@@ -196,7 +196,7 @@ class Batches(Dataset[Batch]):
         try:
             yield from started
         except (OSError, EOFError) as error:
-            # torch's own words for a dead worker come only if no batch was being fetched from it.
+            # torch reports a dead worker as such only if no batch was being fetched from it.
             if wait([worker.sentinel for worker in started._workers], timeout=1):  # type: ignore[attr-defined]
                 raise RuntimeError("DataLoader worker exited unexpectedly") from error
             raise
@@ -216,6 +216,6 @@ def prefetched(batches: Iterable[Batch], device: torch.device) -> Generator[Batc
             moved = batch.pin_memory().to(device)
         computing = torch.cuda.current_stream(device)
         computing.wait_stream(copying)
-        # Else the memory could go to a later batch while the step still uses it.
+        # Otherwise the memory could be reused for a later batch while the step still reads it.
         pytree.tree_map_only_(Tensor, lambda t, s=computing: t.record_stream(s), moved.shards)  # type: ignore[misc]
         yield moved

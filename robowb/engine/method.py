@@ -45,7 +45,7 @@ class Step:
     shard: int = 0
     training: bool = True
     # For `after_step`: the batch's mean of each loss entry, and its sum of each `Total`.
-    # To read `values` is to wait for a GPU. The totals are on the device.
+    # Reading `values` forces a GPU sync. The totals stay on the device.
     values: Mapping[str, float] = field(default_factory=dict)
     totals: dict[str, Tensor] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list, repr=False)
@@ -82,8 +82,8 @@ class Evaluation:
         self._media.mkdir(parents=True, exist_ok=True)
         return self._media
 
-    def _meet[Item](self, item: Item, leaving: str | None) -> list[Item]:
-        """Every rank's item, unless one has a reason to leave: then all leave."""
+    def _gather_or_leave[Item](self, item: Item, leaving: str | None) -> list[Item]:
+        """Gather every rank's item. If any rank has a reason to stop, all raise `Abandoned`."""
         with self._stop.interruptible(False):
             shares = self._ranks.gather((leaving, item))
             if reasons := [reason for reason, _ in shares if reason]:
@@ -92,10 +92,10 @@ class Evaluation:
         return [item for _, item in shares]
 
     def _run[Result](self, evaluate: Callable[[], Result]) -> Result:
-        """Evaluate, and leave on the spot if the run should stop.
+        """Call `evaluate`, and interrupt it at once if the run should stop.
 
-        A rank that leaves comes to one more meeting. That is whichever meeting the others come to
-        next, in a `map` or at the end, so they leave too.
+        An interrupted rank takes part in one more gather. That pairs with whichever gather the
+        other ranks reach next, in a `map` or at the end, so they stop too.
         """
         token = EVALUATING.set(True)
         try:
@@ -103,15 +103,15 @@ class Evaluation:
                 result = evaluate()
         except Abandoned as reason:
             if not self._all_leave:
-                self._meet(None, str(reason))
+                self._gather_or_leave(None, str(reason))
             raise
         finally:
             EVALUATING.reset(token)
-        self._meet(None, None)
+        self._gather_or_leave(None, None)
         return result
 
     def poll(self) -> None:
-        """Show that a long evaluation is getting on, and leave it if the run should stop."""
+        """Send a heartbeat from a long evaluation, and leave it if the run should stop."""
         self._ranks.heartbeat.work()
         if self._stop.reason:
             raise Abandoned(self._stop.reason)
@@ -121,7 +121,7 @@ class Evaluation:
     ) -> list[Result]:
         """Like `map`, but `function` gets all of this rank's items at once, and is not seeded."""
         size = self._ranks.size
-        shares = self._meet(function(items[self._ranks.rank :: size]), None)
+        shares = self._gather_or_leave(function(items[self._ranks.rank :: size]), None)
         return [shares[index % size][index // size] for index in range(len(items))]
 
     def map[Item, Result](
@@ -171,7 +171,8 @@ class Method:
     divergence_is_result: ClassVar[bool] = False
     #: The metric whose highest value on the curve makes the "best" checkpoint; "-name" for lowest.
     best_metric: ClassVar[str] = "success"
-    #: For shipped methods: stands for their code in the contract. Raised when numbers change.
+    #: For shipped methods: stands for their code in the contract. It is increased whenever a change
+    #: to that code changes the numbers.
     revision: ClassVar[int] = 1
 
     #: What `prepare` returned.
@@ -322,7 +323,7 @@ class Method:
     def after_step(self, model: Any, step: Step) -> None:
         """Act on the model after an update, identically on every rank: an EMA target, say."""
 
-    # Looking at the model. These run in eval mode, without gradients, and change nothing.
+    # Evaluation. These hooks run in eval mode, without gradients, and change nothing.
 
     def diagnostics(self, model: Any, step: Step) -> Mapping[str, Any]:
         """More numbers for each `train` row. Only rank 0 computes them."""
@@ -365,7 +366,7 @@ def method_name(method: Method) -> str:
 
 
 def misspelt_hooks(cls: type[Method]) -> dict[str, str]:
-    """Functions of a class that nothing in it calls, and that are named like a hook it lacks."""
+    """A class's functions that nothing in it calls, and that are named like a hook it lacks."""
     lacking = [k for k, v in vars(Method).items() if inspect.isfunction(v) and getattr(cls, k) is v]
     own = {k: v for k, v in vars(cls).items() if inspect.isfunction(v)}
     called = {
@@ -457,7 +458,7 @@ class PresetMethod(Method):
 
     @property
     def for_training(self) -> bool:
-        """False where a finished model is only evaluated, so that `prepare` need not warn."""
+        """False if a finished model is only evaluated, so that `prepare` can skip its warnings."""
         return self._for_training
 
     def check_options(self, options: Options) -> None:
@@ -470,6 +471,6 @@ class PresetMethod(Method):
         return {name: value for name, value in chosen.items() if value is not None}
 
     def untrained_model(self, evaluation: Evaluation) -> Any:
-        """The model as this run began, which is the control of its result."""
+        """The model with the weights that this run's seed draws, as a control for its result."""
         with fork_rng():
             return new_model(self, evaluation.seed).to(evaluation.device)

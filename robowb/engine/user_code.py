@@ -60,7 +60,7 @@ def written_functions(thing: Any) -> list[types.FunctionType]:
     return found
 
 # %% ../../nbs/engine/user_code.ipynb #fa652602
-#: How the names of the modules begin that are loaded from a run's folder.
+#: The prefix of the names of modules that are loaded from a run's folder.
 STORED_PREFIX = "robowb_stored_"
 
 
@@ -82,7 +82,7 @@ def is_output(value: Any) -> bool:
 
 
 def instructions(function: types.FunctionType) -> Iterator[dis.Instruction]:
-    """Those of a function, and of the functions inside it."""
+    """The bytecode instructions of a function, and of the functions inside it."""
     codes = [function.__code__]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
@@ -231,7 +231,7 @@ _SHOWS = {
 
 
 def _written_to(node: ast.AST) -> Iterator[ast.AST]:
-    """The names and attributes that a node writes to, or only shows."""
+    """The names and attributes that a node writes to, or only prints or logs."""
     match node:
         case ast.Expr(ast.Call(ast.Attribute(target, "append" | "extend"))):
             pass
@@ -252,7 +252,7 @@ def _written_to(node: ast.AST) -> Iterator[ast.AST]:
 
 
 class Uses:
-    """The words in a contract's code: its variables, attributes and texts."""
+    """The variables, attributes and string constants in a contract's code."""
 
     def __init__(self, contract: Mapping[str, Any]) -> None:
         self.mentioned = set[str]()
