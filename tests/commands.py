@@ -1,6 +1,7 @@
 """Helpers for tests that drive real commands and notebooks."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -14,6 +15,8 @@ import psutil
 from nbformat import v4
 
 import robowb
+from robowb.base.progress import note_once
+from robowb.cli.main import run_command
 from robowb.runs.metrics import TIMING_KEYS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,6 +32,17 @@ def call(*words, code=0):
         if words[0] != PAPERMILL or "ZMQError: Address already in use" not in done.stderr:
             break
     assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def cli(*words, code=0):
+    """The same for `robowb WORDS` in this process, which has imported torch already."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    note_once.cache_clear()
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        ended = run_command(list(map(str, words)))
+    done = subprocess.CompletedProcess(words, ended, stdout.getvalue(), stderr.getvalue())
+    assert ended == code, done.stdout + done.stderr
     return done
 
 

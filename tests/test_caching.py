@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import ROBOWB, call, wait_until
+from commands import ROBOWB, cli, wait_until
 from recordings import TOP, marked, record, write_video
 from toys import Encoder
 
@@ -107,7 +107,7 @@ robowb.cli.main.main()
         command, pipes = [ROBOWB, "data", "cache", "set"], {"stderr": subprocess.PIPE, "text": True}
         others = [subprocess.Popen(command, **pipes) for _ in range(2)]
         assert all(other.stderr.readline().startswith("Waiting for another") for other in others)
-        removed = json.loads(call(ROBOWB, "data", "cache", "--clear", "--json").stdout)
+        removed = json.loads(cli("data", "cache", "--clear", "--json").stdout)
         first.send_signal(signal.SIGKILL)
     told = "".join(other.communicate(timeout=120)[1] for other in others)
 

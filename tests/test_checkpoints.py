@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import ROBOWB, call, curves_of, files_of, weights_of
+from commands import cli, curves_of, files_of, weights_of
 from safetensors.torch import load_file
 from torch import nn
 from toys import SHORT, Line
@@ -76,7 +76,7 @@ def test_what_a_kill_leaves_behind_is_explained_and_replaced(monkeypatch):
     Path("run/latest_checkpoint.json").write_text("")
     Path("run/status.json").write_text("")
 
-    assert "The half-written last line of run/metrics.jsonl" in call(ROBOWB, "resume", "run").stderr
+    assert "The half-written last line of run/metrics.jsonl" in cli("resume", "run").stderr
     run = robowb.Run("run")
     assert weights_of(run) == weights_of(unbroken) and curves_of(run) == curves_of(unbroken)
     assert not Path(fragment).exists()

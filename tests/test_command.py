@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ROBOWB, call, files_of, outputs, write_notebook
+from commands import call, cli, files_of, outputs, write_notebook
 from toys import Line
 
 import robowb
@@ -48,16 +48,14 @@ assert len(run.metrics) and run.result and run._repr_html_() and "torch" not in 
 
 def test_status_and_eval_print_only_json(demo_runs):
     (demo_runs / "bp/status.json").write_text("{")
-    listed = json.loads(call(ROBOWB, "status", demo_runs, "--json").stdout)
+    listed = json.loads(cli("status", demo_runs, "--json").stdout)
     assert [run["state"] for run in listed] == ["failed", "finished", "finished", "finished"]
 
     before = files_of(demo_runs)
-    again = json.loads(
-        call(ROBOWB, "eval", demo_runs / "sdil", "-p", "device", "cpu", "--json").stdout
-    )
+    again = json.loads(cli("eval", demo_runs / "sdil", "-p", "device", "cpu", "--json").stdout)
     assert again == {"step": 40, "metrics": listed[-1]["metrics"]}
     early = json.loads(
-        call(ROBOWB, "eval", "moved/sdil", "--step", 0, "-p", "eval_episodes", 3, "--json").stdout
+        cli("eval", "moved/sdil", "--step", 0, "-p", "eval_episodes", 3, "--json").stdout
     )
     assert (early["step"], early["metrics"]["rollout_episodes"]) == (0, 3)
     assert files_of(demo_runs) == before
@@ -89,7 +87,7 @@ def test_bad_input_is_one_line_and_starts_no_kernel(words, advice):
 
 
 def test_bad_input_that_only_the_kernel_can_see_is_refused_before_collecting():
-    done = call(ROBOWB, "run", "babyai", "--nproc", 3, code=2)
+    done = cli("run", "babyai", "--nproc", 3, code=2)
     assert "Choose nproc from 1, 2" in done.stderr
     assert "Traceback" not in done.stderr and "collecting" not in done.stderr
     assert not list(Path().iterdir())
@@ -103,7 +101,7 @@ def test_values_reach_the_notebook_typed_and_text_stays_text():
     text = "\"; import os # {x} $(ls) \\n ' é\n007"
     words = ["-f", "values.yaml", "-p", "steps", "1e3", "-p", "flag", "false", "-p", "name", text]
 
-    done = call(ROBOWB, "run", "my {notebook}.ipynb", *words)
+    done = cli("run", "my {notebook}.ipynb", *words)
     assert Path("got.json").read_text() == json.dumps([0.001, 1000, False, text, "off", [1, 2]])
     assert Path(done.stdout.rpartition(" is ")[2].strip().rstrip(".")).is_file()
 
@@ -121,7 +119,7 @@ def test_values_reach_the_notebook_typed_and_text_stays_text():
     ],
 )
 def test_a_failing_notebook_says_why(cell, code, words):
-    assert words in call(ROBOWB, "run", write_notebook("bad.ipynb", "", cell), code=code).stderr
+    assert words in cli("run", write_notebook("bad.ipynb", "", cell), code=code).stderr
 
 
 def test_a_report_shows_names_as_text_and_covers_a_run_that_failed(monkeypatch):
@@ -138,13 +136,13 @@ def test_a_report_shows_names_as_text_and_covers_a_run_that_failed(monkeypatch):
         ("runs/<b>bold", "runs/<b>bold/report.html"),
         ("runs", "runs/report.html"),
     ]:
-        assert call(ROBOWB, "report", paths).stdout == f"{place}\n"
+        assert cli("report", paths).stdout == f"{place}\n"
         page = Path(place).read_text()
         assert "<script" not in page and "<b>" not in page
         assert "&lt;script&gt;" in page and "&lt;b&gt;bold" in page and "failed" in page
 
     Path("runs/report.html").write_text("my own page")
-    assert "not a robowb report" in call(ROBOWB, "report", "runs", code=2).stderr
+    assert "not a robowb report" in cli("report", "runs", code=2).stderr
 
 
 def test_a_notebook_imports_modules_from_here_and_from_beside_it():
@@ -152,5 +150,5 @@ def test_a_notebook_imports_modules_from_here_and_from_beside_it():
     Path("here.py").write_text("A = 1")
     Path("my ideas/beside.py").write_text("B = 2")
     cell = "import here, beside; open('sum', 'w').write(str(here.A + beside.B))"
-    call(ROBOWB, "run", write_notebook("my ideas/mine.ipynb", "", cell))
+    cli("run", write_notebook("my ideas/mine.ipynb", "", cell))
     assert Path("sum").read_text() == "3"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import ROBOWB, call
+from commands import cli
 from scipy import stats
 from toys import Line, Steering
 
@@ -104,7 +104,7 @@ def test_every_checkpoint_is_evaluated_once(monkeypatch):
     seen.clear()
     run.resume(steps=6)
     assert run.evaluate_all(device="cpu")["step"].tolist() == [0, 2, 4, 6] and seen == [6]
-    printed = json.loads(call(ROBOWB, "eval", "run", "--step", "all", "--json").stdout)
+    printed = json.loads(cli("eval", "run", "--step", "all", "--json").stdout)
     assert [result["metrics"]["weight"] for result in printed[:3]] == frame["weight"].tolist()
 
 

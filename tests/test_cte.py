@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from commands import ROBOWB, call, curves_of, weights_of
+from commands import cli, curves_of, weights_of
 
 import robowb
 from nbs.examples import example
@@ -145,7 +145,7 @@ def test_it_learns_effects_beside_its_controls_and_reports_them():
     # These instructions say nothing about the episodes.
     assert m["task_precision"] == pytest.approx(m["chance_task_top1"], abs=0.05)
 
-    call(ROBOWB, "report", run.path)
+    cli("report", run.path)
     page = (run.path / "report.html").read_text().partition("</section>")[0]
     assert page.count("<figcaption>query") == 6 and page.count("<figcaption>cosine") == 18
     assert page.count("data:image/png") == len(FIGURES) + 24

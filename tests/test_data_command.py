@@ -7,14 +7,14 @@ import subprocess
 import sys
 
 import pytest
-from commands import ROBOWB, call, files_of
+from commands import ROBOWB, call, cli, files_of
 from recordings import TOP, cut, edit_table, record
 
 LENGTHS = {0: 20, 1: 14, 2: 17}
 
 
 def data(*words, code=0):
-    return call(ROBOWB, "data", *words, code=code)
+    return cli("data", *words, code=code)
 
 
 def test_info_and_check():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import toys
-from commands import ROBOWB, call, started, step_of, wait_until, weights_of, write_notebook
+from commands import ROBOWB, call, cli, started, step_of, wait_until, weights_of, write_notebook
 
 import robowb
 from robowb.launch.detach import detach
@@ -65,12 +65,12 @@ def test_attach_shows_why_a_detached_run_failed():
 def test_a_detached_command_refuses_in_front_and_works_behind():
     fit = f"robowb.fit(Waiting(), out=out, seed=seed, {OPTIONS})"
     write_notebook("wait.ipynb", "out = None\nseed = 0", METHOD, fit)
-    said = call(ROBOWB, "run", "wait.ipynb", "-p", "seed", -1, "--detach", code=2).stderr
+    said = cli("run", "wait.ipynb", "-p", "seed", -1, "--detach", code=2).stderr
     assert "seed is -1" in said
 
     with started(ROBOWB, "run", "wait.ipynb", "--out", "run", "--detach") as command:
         assert "robowb status run" in command.stdout.read() and command.wait() == 0
-        assert "running" in call(ROBOWB, "status", "run").stdout
+        assert "running" in cli("status", "run").stdout
         wait_until(lambda: step_of("run") >= 0)
         Path("go").touch()
     assert robowb.Run("run").result and Path("run/notebook.ipynb").exists()

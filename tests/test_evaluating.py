@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from commands import ROBOWB, call, children_left
+from commands import children_left, cli
 from simulated import Walk, forwards
 from toys import SHORT, Line, Steering
 
@@ -46,7 +46,7 @@ def test_one_rank_and_two_store_the_same_rows():
     for arguments, advice in [({}, "rollouts, walk"), ({"step": 6}, "Choose from: 0, 5, 10")]:
         with pytest.raises(robowb.BadInput, match=advice):
             two.rollouts(**arguments)
-    assert "85.7% (6/7) [49, 97]; 1 crashed or hung" in call(ROBOWB, "status", "on2").stdout
+    assert "85.7% (6/7) [49, 97]; 1 crashed or hung" in cli("status", "on2").stdout
 
 
 def best_on_the_curve(run):
@@ -64,14 +64,12 @@ def test_the_best_checkpoint_is_saved_kept_loaded_and_branched():
     )
     assert run.load("best").weight.trace() > 0 > run.load().weight.trace()
 
-    judged = json.loads(
-        call(ROBOWB, "eval", "run", "--step", "best", "--out", "kept", "--json").stdout
-    )
+    judged = json.loads(cli("eval", "run", "--step", "best", "--out", "kept", "--json").stdout)
     assert (
         judged["step"] == best and judged["metrics"]["success"] > run.result["metrics"]["success"]
     )
     assert robowb.Rollouts.read("kept/rollouts.final.jsonl").metrics == judged["metrics"]
-    assert "already in use" in call(ROBOWB, "eval", "run", "--out", "kept", code=2).stderr
+    assert "already in use" in cli("eval", "run", "--out", "kept", code=2).stderr
 
     for further in (run.resume(out="branch", steps=40), run.resume(steps=40)):
         assert further.checkpoints == [best, 40]

@@ -8,7 +8,7 @@ from pathlib import Path
 import hatchling.build
 import papermill
 import pytest
-from commands import PAPERMILL, ROBOWB, ROOT, call, outputs, write_notebook
+from commands import PAPERMILL, ROOT, call, cli, outputs, write_notebook
 
 import robowb
 from robowb.engine.method import declared_fields
@@ -93,8 +93,8 @@ def test_the_notebook_with_stages_offers_every_field_and_leaves_each_to_its_pres
 
 
 def test_the_notebook_from_new_runs_as_it_is_and_learns():
-    call(ROBOWB, "new", "first try")
-    assert "first-try-" in call(ROBOWB, "run", "first try.ipynb").stdout
+    cli("new", "first try")
+    assert "first-try-" in cli("run", "first try.ipynb").stdout
 
     (folder,) = Path("papermill_runs").iterdir()
     metrics = robowb.Run(folder).result["metrics"]

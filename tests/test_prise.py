@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import ROBOWB, call, files_of, weights_of
+from commands import cli, files_of, weights_of
 from demonstrations import three_tasks
 
 import robowb
@@ -160,9 +160,9 @@ def test_cloning_alone_needs_no_pretraining():
 @pytest.mark.exhaustive
 def test_the_command_stopped_in_stage_1_resumes_to_a_report():
     words = ["-p", "preset", "smoke", "-p", "device", "cpu", "-p", "steps", "3", "--out", "run"]
-    call(ROBOWB, "run", "prise", *words, "-p", "max_minutes", "1e-4", code=75)
+    cli("run", "prise", *words, "-p", "max_minutes", "1e-4", code=75)
     assert not Path("run/manifest.json").exists()
-    call(ROBOWB, "resume", "run", "-p", "max_minutes", "none", "-p", "clips", "1")
+    cli("resume", "run", "-p", "max_minutes", "none", "-p", "clips", "1")
 
     run = robowb.Run("run")
     assert (run.result["step"], run.result["stands_on"]["step"]) == (3, 8)
@@ -170,7 +170,7 @@ def test_the_command_stopped_in_stage_1_resumes_to_a_report():
     assert metrics["few_shot_success_episodes"] == metrics["bc_few_shot_success_episodes"] == 4
     assert metrics["lead_over_bc_low"] < metrics["lead_over_bc"] < metrics["lead_over_bc_high"]
 
-    call(ROBOWB, "report", "run")
+    cli("report", "run")
     page = Path("run/report.html").read_text()
     assert "PRISE minus no BPE" in page and page.count("data:image/png") >= 6
     (stored,) = run.path.glob("stages/pretraining/vocabularies/*/*.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import ROBOWB, call, children_left, outputs, weights_of, write_notebook
+from commands import children_left, cli, outputs, weights_of, write_notebook
 from toys import SHORT, Everything, Line
 
 import robowb
@@ -73,8 +73,8 @@ def test_a_run_goes_from_two_ranks_to_one_to_four_and_ends_on_the_same_bits(monk
 
 def test_a_method_from_a_cell_trains_on_two_ranks(notebook):
     assert len(CELL.splitlines()) < 25
-    call(ROBOWB, "run", notebook, "--nproc", 2)
-    call(ROBOWB, "run", notebook, "--out", "alone")
+    cli("run", notebook, "--nproc", 2)
+    cli("run", notebook, "--out", "alone")
 
     run, alone = robowb.Run("run"), robowb.Run("alone")
     assert run.rows("event")[0].items() >= {"nproc": 2, "launcher": "torchrun"}.items()
@@ -85,7 +85,7 @@ def test_a_method_from_a_cell_trains_on_two_ranks(notebook):
 
 
 def test_an_error_on_rank_1_is_one_traceback_with_the_cells_line(notebook):
-    done = call(ROBOWB, "run", notebook, "--nproc", 2, "-p", "failing_shard", 1, code=1)
+    done = cli("run", notebook, "--nproc", 2, "-p", "failing_shard", 1, code=1)
 
     assert done.stderr.count("Traceback") == 1
     for words in ("Rank 1 failed", "Cell In[3], line 12, in loss", "x = x.no_such_attribute"):
@@ -147,5 +147,5 @@ def test_an_explicit_device_wins_over_the_gpus_that_are_there(monkeypatch):
 
 
 def test_the_same_error_in_the_kernel_is_shown_without_the_engines_frames(notebook):
-    said = call(ROBOWB, "run", notebook, "-p", "failing_shard", 1, code=1).stderr
+    said = cli("run", notebook, "-p", "failing_shard", 1, code=1).stderr
     assert "x = x.no_such_attribute" in said and "robowb/engine" not in said

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from commands import ROBOWB, call
+from commands import cli
 from files import demos, everything, flat, isaac_demo, wandering
 from recordings import edit_info, edit_table, real, record, write_table
 
@@ -122,7 +122,7 @@ def test_masks_are_shown_checked_selectable_and_the_default_split(capsys):
     masks = {"train": range(7), "valid": [6, 7], "20_percent": [1, 2, 50]}
     episodes = open_dataset(demos("demos.hdf5", map(isaac_demo, range(9)), **masks))
     assert episodes.subsets["valid"] == episodes.info()["subsets"]["valid"] == [6, 7]
-    assert "valid: episodes 6-7" in call(ROBOWB, "data", "info", "demos.hdf5").stdout
+    assert "valid: episodes 6-7" in cli("data", "info", "demos.hdf5").stdout
     found = {finding.kind: finding for finding in episodes.check().findings}
     assert found["overlapping subsets"].episodes == [6] and "demo_50" in str(
         found["wrong metadata"]

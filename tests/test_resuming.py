@@ -9,7 +9,7 @@ import pytest
 import torch
 from commands import (
     ROBOWB,
-    call,
+    cli,
     curves_of,
     ends,
     files_of,
@@ -45,7 +45,7 @@ def test_babyai_is_stopped_twice_goes_on_with_other_ranks_and_ends_on_the_same_b
     first = robowb.Run("run").status["step"]
     with started(ROBOWB, "resume", "run", "--nproc", 1) as command:
         wait_until(lambda: step_of("run") > first)
-        assert "run: stopped at step" in call(ROBOWB, "stop", "run").stdout
+        assert "run: stopped at step" in cli("stop", "run").stdout
         ends(command, 75)
     second = robowb.Run("run").status["step"]
 
@@ -53,7 +53,7 @@ def test_babyai_is_stopped_twice_goes_on_with_other_ranks_and_ends_on_the_same_b
     steps = second + 10
     assert (
         "renamed: finished"
-        in call(ROBOWB, "resume", "renamed", "--nproc", last, "-p", "steps", steps).stdout
+        in cli("resume", "renamed", "--nproc", last, "-p", "steps", steps).stdout
     )
 
     run = robowb.Run("renamed")
@@ -83,13 +83,13 @@ def test_another_rate_or_other_data_exits_2_and_changes_no_byte_but_moved_data_g
     )
     before, digest = files_of("run"), run.manifest["contract"]["data.train_digest"]
 
-    said = call(ROBOWB, "resume", "run", "-p", "lr", 0.5, "-p", "steps", 8, code=2).stderr
+    said = cli("resume", "run", "-p", "lr", 0.5, "-p", "steps", 8, code=2).stderr
     assert "lr was 0.03 and is now 0.5" in said and "-p allow_change lr" in said
 
     shutil.move("demos.npz", "elsewhere.npz")
     demonstrations.train.action[7] += 1
     demonstrations.write("demos.npz")
-    said = call(ROBOWB, "resume", "run", "-p", "steps", 8, code=2).stderr
+    said = cli("resume", "run", "-p", "steps", 8, code=2).stderr
     assert f"data.train_digest was '{digest}' and is now '" in said
     assert files_of("run") == before
 
@@ -126,29 +126,26 @@ def test_resume_uses_the_stored_method_whatever_became_of_the_notebook(monkeypat
     write_notebook(
         "mine.ipynb", "lr = 0.1", "import torch; DATA = torch.arange(9.0)[:, None]", CELL
     )
-    call(ROBOWB, "run", "mine.ipynb", code=75)
+    cli("run", "mine.ipynb", code=75)
     (stopped,) = Path("papermill_runs").iterdir()
     moved = shutil.copytree(stopped, "moved")
-    call(ROBOWB, "run", "mine.ipynb")
+    cli("run", "mine.ipynb")
 
     Path("mine.ipynb").unlink()
     Path("helper.py").write_text(HELPER.replace("square", "abs"))
     before = files_of(moved)
-    said = call(
-        ROBOWB, "resume", moved, "-p", "width", 4, "-p", "allow_change", "width", code=2
-    ).stderr
+    said = cli("resume", moved, "-p", "width", 4, "-p", "allow_change", "width", code=2).stderr
     assert "does not fit" in said and "init_from" in said and files_of(moved) == before
-    assert "Did you mean 'width'" in call(ROBOWB, "resume", moved, "-p", "widht", 4, code=2).stderr
+    assert "Did you mean 'width'" in cli("resume", moved, "-p", "widht", 4, code=2).stderr
 
-    call(ROBOWB, "resume", moved)
+    cli("resume", moved)
     assert weights_of(moved) == weights_of(stopped)
 
 
 def test_a_method_that_could_not_be_stored_is_resumed_through_its_notebook():
     Path("helper.py").write_text(HELPER)
     data = "import torch; DATA = torch.utils.data.Subset(torch.arange(9.0)[:, None], range(8))"
-    call(
-        ROBOWB,
+    cli(
         "run",
         write_notebook("mine.ipynb", "lr = 0.1", data, CELL),
         "-p",
@@ -161,7 +158,7 @@ def test_a_method_that_could_not_be_stored_is_resumed_through_its_notebook():
     with pytest.raises(robowb.BadInput, match="run its cell or its command again"):
         run.resume()
 
-    call(ROBOWB, "resume", "moved", "-p", "keep_last", 1)
+    cli("resume", "moved", "-p", "keep_last", 1)
     assert run.checkpoints == [10] and run.rows("train")[-1]["lr"] == 0.2
     assert Path("later_cell").exists() and not list(Path("papermill_runs").iterdir())
 
@@ -175,8 +172,7 @@ def test_a_branch_repeats_its_parent_unless_it_is_changed():
     assert same.manifest["id"] != parent.manifest["id"] == same.manifest["branched_from"]["id"]
     assert parent.resume(step=8, out="same").manifest == same.manifest
 
-    call(
-        ROBOWB,
+    cli(
         "resume",
         "parent",
         "--step",

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from commands import ROBOWB, call
+from commands import cli
 from files import everything, flat
 from torch.utils.data import ConcatDataset, random_split
 
@@ -157,5 +157,5 @@ def test_validation_that_is_trained_on_is_marked_wherever_it_shows(form, seen, c
     )
     assert words in run._repr_html_() and words in robowb.compare([run]).summary().to_csv()
     if form == "windows":
-        call(ROBOWB, "report", run.path, "--out", "report.html")
+        cli("report", run.path, "--out", "report.html")
         assert words in Path("report.html").read_text()

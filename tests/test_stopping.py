@@ -13,7 +13,7 @@ import torch
 from commands import (
     PAPERMILL,
     ROBOWB,
-    call,
+    cli,
     ends,
     signal_every_process,
     started,
@@ -105,7 +105,7 @@ def test_the_kernels_interrupt_saves_and_the_same_cell_continues():
         first = run_cell_until(client.parent.interrupt_kernel)
         assert_saved_and_stopped("interrupt")
         time.sleep(0.5)  # a kernel drops requests that come right after an error
-        run_cell_until(lambda: call(ROBOWB, "stop", "run"))
+        run_cell_until(lambda: cli("stop", "run"))
         assert_saved_and_stopped("robowb stop")
     assert [launch["step"] for launch in robowb.Run("run").manifest["launches"]] == [0, first]
 
@@ -114,7 +114,7 @@ def test_a_second_ctrl_c_leaves_at_once(notebook, monkeypatch):
     monkeypatch.setenv("ROBOWB_STUCK", "step")
     with started(ROBOWB, "run", notebook, "-p", "save_every", 20) as command:
         wait_until(lambda: Path("stuck").exists() and 20 in robowb.Run("run").checkpoints)
-        assert "another process" in call(ROBOWB, "resume", "run", code=2).stderr
+        assert "another process" in cli("resume", "run", code=2).stderr
         for _ in range(2):
             command.send_signal(signal.SIGINT)
             time.sleep(0.5)
@@ -136,7 +136,7 @@ def test_stop_reaches_a_command_that_is_still_collecting(notebook, monkeypatch):
     monkeypatch.setenv("ROBOWB_STUCK", "prepare")
     with started(ROBOWB, "run", notebook, "--out", "run") as command:
         wait_until(Path("preparing").exists)
-        assert "before any training" in call(ROBOWB, "stop", "run").stdout
+        assert "before any training" in cli("stop", "run").stdout
         assert "(robowb stop)" in ends(command, 75)
     assert not Path("run").exists()
 
@@ -168,7 +168,7 @@ def test_a_script_is_stopped_by_a_signal_to_its_group_and_shown_when_it_is_not_r
         os.killpg(command.pid, signal.SIGUSR1)
         ends(command, 75)
     assert_saved_and_stopped("SIGUSR1")
-    assert "run is not running: stopped at step" in call(ROBOWB, "stop", "run").stdout
+    assert "run is not running: stopped at step" in cli("stop", "run").stdout
     assert not Path("run/.stop").exists()
 
 

@@ -12,7 +12,7 @@ import pytest
 from commands import (
     ROBOWB,
     ROOT,
-    call,
+    cli,
     files_of,
     started,
     step_of,
@@ -50,7 +50,7 @@ def write_sweep(text):
 
 
 def states(*paths):
-    listed = json.loads(call(ROBOWB, "status", "--json", *paths).stdout)
+    listed = json.loads(cli("status", "--json", *paths).stdout)
     return {Path(run["path"]).name: run["state"] for run in listed}
 
 
@@ -70,7 +70,7 @@ def test_a_killed_sweep_does_only_what_is_missing_and_shows_its_failure():
         wait_until(lambda: 20 in robowb.Run(folder / "seed=1").checkpoints)
         odd = next(name for name in states() if name.startswith("label="))
         assert states() == {"seed=0": "finished", "seed=1": "running", odd: "queued"}
-        assert "another process" in call(ROBOWB, "sweep", "study.yaml", code=2).stderr
+        assert "another process" in cli("sweep", "study.yaml", code=2).stderr
         for process in command.family():
             process.kill()
     assert states() == {"seed=0": "finished", "seed=1": "failed", odd: "stopped"}
@@ -78,7 +78,7 @@ def test_a_killed_sweep_does_only_what_is_missing_and_shows_its_failure():
 
     Path("hold 1").unlink()
     finished = files_of(folder / "seed=0")
-    done = call(ROBOWB, "sweep", "study.yaml", code=1)
+    done = cli("sweep", "study.yaml", code=1)
     assert starts() == [f"{ODD} 0", "plain 1"] and files_of(folder / "seed=0") == finished
     assert "1 finished, 2 to do" in done.stderr and "KeyError: 'no such label'" in done.stderr
     assert "\r" not in done.stderr and "too few seeds to tell" in done.stdout
@@ -94,7 +94,7 @@ def test_a_killed_sweep_does_only_what_is_missing_and_shows_its_failure():
 
     # A grid that has gained a value and a name finds its runs where they are.
     write_sweep("grid:\n  label: [plain]\n  seed: [1, 2, 0]")
-    listed = call(ROBOWB, "sweep", "study.yaml", "--dry-run").stdout.splitlines()[1:]
+    listed = cli("sweep", "study.yaml", "--dry-run").stdout.splitlines()[1:]
     assert [line.split()[::3] for line in listed] == [
         ["seed=1", "finished"],
         ["label=plain,seed=2", "new"],
@@ -114,7 +114,7 @@ def test_stop_ends_a_sweep_and_a_terminal_gets_a_table():
             while "loss" not in drawn:
                 drawn += os.read(screen, 2**16).decode(errors="replace")
                 assert "robowb:" not in drawn
-            said = call(ROBOWB, "stop", "study").stdout
+            said = cli("stop", "study").stdout
             assert command.wait(60) == 75
         finally:
             command.send_signal(signal.SIGTERM)
@@ -153,7 +153,7 @@ def test_a_bad_file_is_refused_before_anything_starts(text, advice):
 
 def test_the_last_combination_is_checked_by_its_method_before_the_first_starts():
     Path("study.yaml").write_text("notebook: babyai\ngrid: {width: [64, 0]}")
-    said = call(ROBOWB, "sweep", "study.yaml", code=2).stderr
+    said = cli("sweep", "study.yaml", code=2).stderr
     assert "because of width=0" in said and os.listdir() == ["study.yaml"]
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from commands import PAPERMILL, ROBOWB, ROOT, call, outputs
+from commands import PAPERMILL, ROOT, call, cli, outputs
 
 import robowb
 
@@ -11,19 +11,19 @@ import robowb
 @pytest.mark.exhaustive
 def test_the_cloned_policy_learns_and_its_report_shows_the_rollouts():
     smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
-    call(ROBOWB, "run", "tutorials/behaviour_cloning", "--out", "run", "-p", "threads", 1, *smaller)
+    cli("run", "tutorials/behaviour_cloning", "--out", "run", "-p", "threads", 1, *smaller)
     metrics = robowb.Run("run").result["metrics"]
     assert metrics["success_low"] > 0.5 > metrics["wrong_colour_success_high"]
 
     (shown,) = outputs("run/notebook.ipynb", "run.rollouts()")
-    call(ROBOWB, "report", "run", "--out", "report.html")
+    cli("report", "run", "--out", "report.html")
     for page in (shown["data"]["text/html"], Path("report.html").read_text()):
         assert all(part in page for part in ("<video", "do nothing", "random actions", "/30) ["))
 
 
 def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(monkeypatch):
-    call(ROBOWB, "new", "mine", "--from", "tutorials/your_data")
-    call(ROBOWB, "run", "mine.ipynb", "--out", "run")
+    cli("new", "mine", "--from", "tutorials/your_data")
+    cli("run", "mine.ipynb", "--out", "run")
     metrics = robowb.Run("run").result["metrics"]
     assert metrics["validation_error"] < 0.7 * metrics["validation_mean_action_error"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import ROBOWB, call, curves_of, weights_of
+from commands import cli, curves_of, weights_of
 from recordings import record
 from robots import fit, observation, prepared, saved_teacher, two_robots
 
@@ -211,7 +211,7 @@ def test_canonical_actions_are_played_on_the_tabletop_beside_a_held_out_body(dat
     assert 0.01 < scale.scale[0] <= 0.051 and scale.center[2:].tolist() == [0, 0, 0, 0, 1]
 
     other = fit(datasets=datasets, conditioning="none")
-    call(ROBOWB, "report", run.path, other.path, "--out", "report.html")
+    cli("report", run.path, other.path, "--out", "report.html")
     page = Path("report.html").read_text()
     assert "gripper (held out)" in page and "shuffled images" in page and "<video" in page
     assert page.count("data:image/png") >= 5

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from commands import ROBOWB, ROOT, call, curves_of, weights_of
+from commands import ROOT, cli, curves_of, weights_of
 
 import robowb
 from nbs.examples import example, scrambled
@@ -136,7 +136,7 @@ def test_it_learns_to_plan_beside_its_controls():
     line = re.search(r"train step 3: (.*)", (run.path / "logs/rank_0.log").read_text())[1]
     assert line.split(", ") == sorted(line.split(", ")) and "lr 4.000e-03" in line
 
-    call(ROBOWB, "report", run.path)
+    cli("report", run.path)
     page = (run.path / "report.html").read_text().partition("</section>")[0]
     filmed = len(list(run.path.glob("media/*300/*.mp4")))
     assert page.count("<video") == page.count("<figcaption>its goal") == filmed > 0
