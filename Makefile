@@ -5,6 +5,8 @@ M ?= babyai
 KILLS ?= 40
 SEED ?= 0
 B ?= loader
+# A thread that waits for work must sleep, and not spin on a core that another test could use.
+SHARING_CORES := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
 .PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test gpu-check bench
 .PHONY: browser-test wheel-test git-test site
@@ -24,13 +26,13 @@ test: dev ## every check that CI runs
 	@$(BIN)/python -m compileall -q robowb
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint cells
 	@# Tests often wait for a process, so three of them keep two cores busy.
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(SHARING_CORES) $(BIN)/pytest -n 3 --dist loadgroup
 
 dev:
 	@scripts/setup.sh dev lerobot metaworld peers peft pusht transformers wan
 
 cells: dev ## only the library notebooks' own cells
-	XDG_STATE_HOME="$(CURDIR)/.venv/state" $(BIN)/nbdev-test --n-workers 2
+	$(SHARING_CORES) XDG_STATE_HOME="$(CURDIR)/.venv/state" $(BIN)/nbdev-test --n-workers 2
 
 lint: dev ## only the static checks, and that robowb/ is a fresh export
 	$(BIN)/ruff check

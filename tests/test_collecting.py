@@ -8,12 +8,10 @@ import gymnasium
 import h5py
 import numpy as np
 import pytest
-from commands import ROBOWB, call, children_left, ends, files_of, started, wait_until
+from commands import ROBOWB, children_left, cli, ends, files_of, started, wait_until
 from simulated import Walk
 
 import robowb
-
-COLLECT = (ROBOWB, "data", "collect")
 
 
 def assert_replays(env, episodes):
@@ -34,7 +32,9 @@ def assert_replays(env, episodes):
 
 @pytest.mark.parametrize("name", ["two_room", "pusht", "tabletop", "metaworld/drawer-close"])
 def test_a_collection_passes_its_check_and_replays(name):
-    told = json.loads(call(*COLLECT, name, "--episodes", 3, "--out", "set", "--json").stdout)
+    told = json.loads(
+        cli("data", "collect", name, "--episodes", 3, "--out", "set", "--json").stdout
+    )
     episodes = robowb.open_dataset("set")
     assert told["episodes"] == len(episodes) == 3 and episodes.check().ok
     assert [path.name for path in Path().iterdir()] == ["set"]
@@ -75,7 +75,7 @@ def contents(path):
 
 def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
     # With so few steps many episodes fail, and later seeds must replace them.
-    words = [*COLLECT, "pusht", "--episodes", 12, "-p", "size", 16, "-p", "max_steps", 70]
+    words = ["data", "collect", "pusht", "--episodes", 12, "-p", "size", 16, "-p", "max_steps", 70]
     work = Path(".broken.collecting")
 
     def pieces():
@@ -83,7 +83,7 @@ def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
 
     for number, code in [(signal.SIGINT, 75), (signal.SIGKILL, -signal.SIGKILL)]:
         before = pieces()
-        with started(*words, "--out", "broken", "--workers", 2) as command:
+        with started(ROBOWB, *words, "--out", "broken", "--workers", 2) as command:
             wait_until(lambda before=before: pieces() > before)
             command.send_signal(number)
             said = ends(command, code)
@@ -93,9 +93,9 @@ def test_stopped_and_killed_it_continues_to_the_unbroken_dataset():
         robowb.open_dataset("broken")
     # The killed command's claim to the lock goes, and nothing else.
     kept = {path: content for path, content in files_of(work).items() if "@" not in path.name}
-    refused = call(*words, "--out", "broken", "--noise", 0.1, code=2).stderr
+    refused = cli(*words, "--out", "broken", "--noise", 0.1, code=2).stderr
     assert "noise 0.0 and not 0.1" in refused and files_of(work) == kept
-    assert "Continuing after" in call(*words, "--out", "broken").stderr and not work.exists()
+    assert "Continuing after" in cli(*words, "--out", "broken").stderr and not work.exists()
 
     env = robowb.make_env("pusht", size=16, max_steps=70)
     whole = robowb.collect(env, 12, "whole", workers=0)
@@ -151,5 +151,5 @@ def test_exploring_moves_pushts_block_and_an_id_needs_no_expert():
     ],
 )
 def test_a_slip_is_one_message_and_leaves_nothing(words, advice):
-    assert advice in call(*COLLECT, *words, "--episodes", 1, "--out", "set", code=2).stderr
+    assert advice in cli("data", "collect", *words, "--episodes", 1, "--out", "set", code=2).stderr
     assert not any(Path().iterdir())

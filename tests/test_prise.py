@@ -28,7 +28,6 @@ def stages(**given):
     ) if plan.adapts else None
 
 
-@pytest.mark.exhaustive
 def test_the_stages_one_by_one_are_the_stages_at_once():
     _, at_once = stages(out="all", deterministic=True)
     first, _ = stages(stage=1, out="first", deterministic=True)
@@ -157,7 +156,6 @@ def test_cloning_alone_needs_no_pretraining():
         model.actor()
 
 
-@pytest.mark.exhaustive
 def test_the_command_stopped_in_stage_1_resumes_to_a_report():
     words = ["-p", "preset", "smoke", "-p", "device", "cpu", "-p", "steps", "3", "--out", "run"]
     cli("run", "prise", *words, "-p", "max_minutes", "1e-4", code=75)

@@ -203,15 +203,13 @@ import sys, psutil, robowb, toys
 
 class Looking(toys.Line):
     def diagnostics(self, model, step):
-        def has(process, name):
-            return any(f"/site-packages/{name}/" in part.path for part in process.memory_maps())
-
         names = ["torch", "pandas", "matplotlib", "scipy", "h5py", "av", "mujoco", "zmq"]
         rank = psutil.Process()
         family = zip(["rank", "torchrun", "kernel", "command"], [rank, *rank.parents()])
-        return {f"{who} {name}": 1 for who, own in family for name in names if has(own, name)}
+        loaded = {who: " ".join(part.path for part in own.memory_maps()) for who, own in family}
+        return {f"{k} {n}": 1 for k in loaded for n in names if f"/site-packages/{n}/" in loaded[k]}
 
-robowb.fit(Looking(), out="run", nproc=nproc, **toys.SHORT | {"eval_every": 0})
+robowb.fit(Looking(), out="run", nproc=nproc, **toys.SHORT | {"eval_every": 0, "steps": 2})
 """
     call(ROBOWB, "run", write_notebook("look.ipynb", "nproc = 2", cell))
     found = {name for name in robowb.Run("run").rows("train")[0] if " " in name}

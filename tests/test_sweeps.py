@@ -73,7 +73,8 @@ def test_a_killed_sweep_does_only_what_is_missing_and_shows_its_failure():
         assert "another process" in cli("sweep", "study.yaml", code=2).stderr
         for process in command.family():
             process.kill()
-    assert states() == {"seed=0": "finished", "seed=1": "failed", odd: "stopped"}
+    # The system frees a killed process's lock a moment after the process has gone from its list.
+    wait_until(lambda: states() == {"seed=0": "finished", "seed=1": "failed", odd: "stopped"}, 10)
     assert starts() == ["plain 0", "plain 1"]
 
     Path("hold 1").unlink()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ROBOWB, ROOT, call, files_of
+from commands import ROOT, call, cli, files_of
 
 STORED = ROOT / "tests/stored/release-0.1/run"
 LOAD = [sys.executable, "-c", "import robowb; print(robowb.Run('theirs').load())"]
@@ -34,12 +34,12 @@ def answered(answer):
 def test_without_consent_no_command_runs_it_and_nothing_changes():
     before = files_of("theirs")
     for words in (["eval"], ["resume", "-p", "steps", 9], ["resume", "--out", "branch"]):
-        said = call(ROBOWB, *words, "theirs", code=2).stderr
+        said = cli(*words, "theirs", code=2).stderr
         assert "code stored in" in said and "add --trust" in said
-    assert "finished" in call(ROBOWB, "status", "theirs").stdout
+    assert "finished" in cli("status", "theirs").stdout
     assert os.listdir() == ["theirs"] and files_of("theirs") == before
 
-    call(ROBOWB, "eval", "theirs", "--trust")
+    cli("eval", "theirs", "--trust")
     assert Path("ran").exists()
 
 

@@ -11,6 +11,8 @@ import robowb
 from robowb.methods.vla.backbone import SMOLVLM, Backbone
 from robowb.methods.vla.config import PolicyConfig
 
+pytestmark = pytest.mark.xdist_group("vla_backbones")
+
 
 @pytest.fixture(scope="module")
 def datasets(tmp_path_factory):

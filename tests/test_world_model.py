@@ -106,7 +106,6 @@ def test_a_window_pairs_each_frame_with_the_five_actions_after_it():
 SMALL = {"size": 16, "encoder_layers": 2, "embedding_width": 4, "predictor_layers": 1}
 
 
-@pytest.mark.exhaustive
 def test_it_learns_to_plan_beside_its_controls():
     planning = {"pairs": 40, "candidates": 50, "iterations": 5, "elites": 5, "videos": 1}
     options = {"steps": 300, "batch_size": 32, "shards": 1, "lr": 4e-3, "eval_every": 300}
