@@ -16,7 +16,7 @@ from reference_methods import METHODS
 
 import robowb
 from robowb.base.errors import check_names
-from robowb.cli.main import exit_code
+from robowb.cli import exit_code
 
 STEPS = 12
 WARM_UP = 4

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import robowb
-from robowb import reporting
+from robowb import cli, reporting
 from robowb.base.settings import Settings
-from robowb.cli import main as cli
 from robowb.engine.method import declared_fields
 from robowb.engine.options import Options
 from robowb.jobs.notebooks import Notebook, every_shipped, open_notebook, shipped

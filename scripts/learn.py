@@ -2,7 +2,7 @@
 
 import sys
 
-from robowb.cli.main import exit_code
+from robowb.cli import exit_code
 from robowb.cli.studies import learn
 
 if __name__ == "__main__":

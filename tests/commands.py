@@ -16,7 +16,7 @@ from nbformat import v4
 
 import robowb
 from robowb.base.progress import note_once
-from robowb.cli.main import run_command
+from robowb.cli import run_command
 from robowb.runs.metrics import TIMING_KEYS
 
 ROOT = Path(__file__).resolve().parent.parent

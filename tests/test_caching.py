@@ -89,14 +89,14 @@ def test_a_killed_build_continues_and_runs_share_one_build():
     lengths = dict.fromkeys(range(12), 10)
     episodes = open_dataset(record("set", lengths))
     slowly = """
-import os, time, robowb.cli.main, robowb.data.frames
+import os, time, robowb.cli, robowb.data.frames
 robowb.data.frames.SECONDS_BETWEEN_COMMITS = 0
 decoded = robowb.data.frames.Frames.decoded
 def until_the_fifth(self, position, most):
     time.sleep(600 * (position >= 4))
     return decoded(self, position, most)
 robowb.data.frames.Frames.decoded = until_the_fifth
-robowb.cli.main.main()
+robowb.cli.main()
 """
 
     def cached():

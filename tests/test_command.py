@@ -31,12 +31,12 @@ def test_the_demo_prints_a_table_and_names_its_report(demo):
 
 def test_reading_runs_loads_nothing_heavy(demo_runs):
     script = f"""
-import sys, robowb, robowb.cli.main
+import sys, robowb, robowb.cli
 heavy = {{"torch", "numpy", "pandas", "matplotlib", "papermill", "minigrid"}}
 for words in (["--help"], ["status", "{demo_runs}"], ["list", "babyai"]):
     sys.argv[1:] = words
     try:
-        assert robowb.cli.main.main() == 0
+        assert robowb.cli.main() == 0
     except SystemExit as end:
         assert end.code == 0
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
@@ -78,9 +78,9 @@ def test_status_and_eval_print_only_json(demo_runs):
     ],
 )
 def test_bad_input_is_one_line_and_starts_no_kernel(words, advice):
-    script = "import sys, robowb.cli.main; sys.modules['ipykernel'] = None; sys.executable = None; "
+    script = "import sys, robowb.cli; sys.modules['ipykernel'] = None; sys.executable = None; "
     done = call(
-        sys.executable, "-c", script + "sys.exit(robowb.cli.main.main())", *words.split(), code=2
+        sys.executable, "-c", script + "sys.exit(robowb.cli.main())", *words.split(), code=2
     )
     assert advice in done.stderr and len(done.stderr.splitlines()) == 1
     assert not done.stdout and not list(Path().iterdir())

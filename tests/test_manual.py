@@ -7,7 +7,7 @@ import shlex
 import pytest
 from commands import ROOT
 
-from robowb.cli.main import parse
+from robowb.cli import parse
 from robowb.jobs.notebooks import every_shipped, open_notebook
 
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "papermill_runs/README.md")]

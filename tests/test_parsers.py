@@ -19,7 +19,7 @@ from robowb.base.parameters import read_cell
 from robowb.base.settings import Settings
 from robowb.base.settings import settings as read_settings
 from robowb.base.values import convert, read_yaml
-from robowb.cli.main import parse
+from robowb.cli import parse
 from robowb.jobs.slurm import read_pairs
 from robowb.jobs.sweep import make_grid, read_spec
 from robowb.runs.metrics import read_rows
@@ -202,11 +202,11 @@ def test_oversized_files_are_refused_within_a_memory_cap():
     }
     script = f"""
 import resource, sys
-import robowb.jobs.sweep, robowb.cli.main, robowb.cli.commands, psutil
+import robowb.jobs.sweep, robowb.cli, robowb.cli.commands, psutil
 cap = psutil.Process().memory_info().vms + 2**28
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for sys.argv[1:] in {list(cases.values())!r}:
-    assert robowb.cli.main.main() == 2
+    assert robowb.cli.main() == 2
 """
     said = call(sys.executable, "-c", script).stderr.splitlines()
     assert [advice for advice, line in zip(cases, said, strict=True) if advice not in line] == []

@@ -8,8 +8,8 @@ import toys
 from commands import ROOT
 
 import robowb
+from robowb import cli
 from robowb.cli import commands
-from robowb.cli import main as cli
 from robowb.methods.babyai import BabyAI, collect
 from robowb.methods.cte import CTE
 from robowb.methods.prise import Adapt

@@ -43,7 +43,6 @@ base.values: .yaml_files
 cli.commands: commands
 cli.data_commands: data_commands
 cli.doctor: doctor
-cli.main: cli
 cli.studies: studies
 data.cache: .budget .digests
 data.checks: .checking
