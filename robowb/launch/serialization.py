@@ -46,7 +46,7 @@ class MethodPayload:
     def explain(self, error: BaseException) -> str:
         """The traceback of `error`, from the first frame that is not the engine's."""
         frames = error.__traceback__
-        package = Path(pack.__code__.co_filename).parents[1]
+        package = Path(pack.__code__.co_filename).parent.parent
         engine = tuple(f"{package / room}{os.sep}" for room in ("launch", "experiment", "engine"))
         while frames and frames.tb_frame.f_code.co_filename.startswith(engine):
             frames = frames.tb_next
