@@ -30,7 +30,7 @@ VICTIMS = ("rank", "torchrun", "kernel", "command", "all")
 MOMENTS = ("starting", "training", "saving", "evaluating")
 ROBOWB = str(Path(sys.executable).with_name("robowb"))
 # Each role by a word of its command line. torchrun's own has the ranks' in it.
-SIGNS = {"torchrun": "distributed.run", "rank": "engine.worker", "kernel": "ipykernel_launcher"}
+SIGNS = {"torchrun": "distributed.run", "rank": "launch.worker", "kernel": "ipykernel_launcher"}
 FIT = """import chaos_method, robowb
 
 robowb.fit(
