@@ -18,7 +18,7 @@ from torch import nn
 
 import robowb
 from robowb.base.processes import cores
-from robowb.envs.simulator import FINAL_SEEDS
+from robowb.base.seeds import FINAL_SEEDS
 
 TASK = sys.argv[1] if sys.argv[1:] else "drawer-close"
 EPISODES = 200

@@ -18,8 +18,8 @@ import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
 LINK = r'<(?:a|img|link|script)\b[^<>]* (?:href|src)="([^"#:]+)[#"]'
-ROOMS = ["methods", "engine", "data", "envs", "experiment", "launch", "jobs", "runs", "analysis"]
-ROOMS += ["cli", "base"]
+ROOMS = ["methods", "engine", "data", "policy", "envs", "experiment", "launch", "jobs", "runs"]
+ROOMS += ["analysis", "cli", "base"]
 
 
 def as_page(text: str) -> str:

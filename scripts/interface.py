@@ -25,6 +25,7 @@ MARK = "<!-- What follows is written by scripts/interface.py. -->\n"
 # Only robowb makes these, so their constructors are not public.
 RETURNED = {
     "Actor",
+    "ChunkPolicy",
     "Codes",
     "Comparison",
     "Demonstrations",
@@ -42,6 +43,7 @@ RETURNED = {
 }
 # These have no underscore only because several of robowb's modules share them.
 INTERNAL = {
+    "Augment": {"extra_repr", "forward"},
     "Episodes": {"record"},
     "LeWM": {"blocks", "collapsed", "cost", "embed", "forward", "pixel_deviation", "pixel_mean"},
     "Normalizer": {"is_corrected"},
@@ -62,17 +64,22 @@ def signature(function: Any) -> str:
     return re.sub(r"<[^<>]*(<[^<>]*>[^<>]*)?>", "...", text)
 
 
+def _key(cls: type) -> str:
+    """A class's name in the tables above, where `Policy` is the VLA's."""
+    return "robowb.Policy" if cls is robowb.Policy else cls.__name__
+
+
 def members(cls: type) -> Iterator[str]:
     """What robowb's classes give a class. A method's hooks are listed once, under their base."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("robowb.")]
     hooks = []
     if cls is not robowb.Method and robowb.Method in ours:
-        hooks += [*dir(robowb.Method), "facts", "run_seed"]
+        hooks += [*dir(robowb.Method), "facts", "policy_spec", "run_seed"]
     if cls is not robowb.PresetMethod and robowb.PresetMethod in ours:
         hooks += [name for name in vars(robowb.PresetMethod) if name != "resolve"]
     fields = declared_fields(cls) if hooks else {}
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
-    for name in sorted(names - {*hooks, *fields, *INTERNAL.get(cls.__name__, ())}):
+    for name in sorted(names - {*hooks, *fields, *INTERNAL.get(_key(cls), ())}):
         if name[0] != "_":
             member = getattr(cls, name, None)
             is_called = inspect.isfunction(member) or inspect.ismethod(member)
@@ -90,7 +97,7 @@ def describe(name: str, thing: Any) -> Iterator[str]:
         yield f"    presets: {', '.join(thing.presets)}"
         yield from members(thing)
     else:
-        yield name + ("" if name in RETURNED else signature(thing))
+        yield name + ("" if _key(thing) in RETURNED else signature(thing))
         yield from members(thing)
 
 

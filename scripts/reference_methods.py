@@ -18,6 +18,7 @@ from torch import Tensor, nn
 import robowb
 from robowb.methods.babyai.method import BabyAI
 from robowb.methods.cte.method import CTE
+from robowb.methods.imitation.method import Imitation
 from robowb.methods.prise.pretraining import Pretrain
 from robowb.methods.vla.method import VLA
 from robowb.methods.world_model.method import WorldModel
@@ -73,6 +74,14 @@ def bert(folder: Path) -> str:
     return str(folder)
 
 
+def resnet(folder: Path) -> str:
+    import transformers as hf
+
+    shape: dict[str, Any] = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    hf.ResNetModel(hf.ResNetConfig(layer_type="basic", **shape)).save_pretrained(folder)
+    return str(folder)
+
+
 class Unjudged:
     def evaluate(self, model: Any, evaluation: robowb.Evaluation) -> dict[str, float]:
         return {}
@@ -98,6 +107,9 @@ class ReferenceWorldModel(Unjudged, WorldModel): ...
 class ReferenceVLA(Unjudged, VLA): ...
 
 
+class ReferenceImitation(Unjudged, Imitation): ...
+
+
 class ReferencePRISE(Unjudged, Pretrain): ...
 
 
@@ -116,6 +128,12 @@ METHODS: dict[str, Callable[[Path], robowb.Method]] = {
     "cte": lambda folder: ReferenceCTE(preset="reference", data=recordings(folder, 70, 36)),
     "vla": lambda folder: ReferenceVLA(
         preset="reference", data=recordings(folder, 10, 30), lm_model_name=smolvlm(folder / "vlm")
+    ),
+    "imitation": lambda folder: ReferenceImitation(
+        preset="reference",
+        data=recordings(folder, 10, 40),
+        size=96,
+        resnet=resnet(folder / "resnet"),
     ),
     "prise": lambda folder: ReferencePRISE(
         preset="reference",

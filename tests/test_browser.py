@@ -114,7 +114,9 @@ def test_a_detached_run_outlives_the_kernel_and_a_new_one_attaches(opened):
     asked.get_by_text("Linear(in_features=1").wait_for()
 
 
-@pytest.mark.parametrize("name", ["demo", "cte", "prise", "vla", "world_model", "sweep"])
+@pytest.mark.parametrize(
+    "name", ["demo", "cte", "imitation", "prise", "vla", "world_model", "sweep"]
+)
 def test_a_report_opens_offline_without_an_error(name, browser, request):
     if name == "demo":
         request.getfixturevalue("demo_runs").rename(name)

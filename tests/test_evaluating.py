@@ -9,7 +9,7 @@ from simulated import Walk, forwards
 from toys import SHORT, Line, Steering
 
 import robowb
-from robowb.envs.simulator import CURVE_SEEDS, FINAL_SEEDS
+from robowb.base.seeds import CURVE_SEEDS, FINAL_SEEDS
 
 OPTIONS = {"steps": 30, "lr": 0.2, "batch_size": 16, "shards": 2, "eval_every": 5, "device": "cpu"}
 

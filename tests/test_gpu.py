@@ -6,6 +6,7 @@ import pytest
 import torch
 from commands import call, weights_of
 from demonstrations import TINY, saved_bert, three_tasks, z_when_acting
+from policies import Chunks, demonstrations
 from robots import observation, saved_vlm, two_robots
 from toys import Encoder, Everything, Line
 
@@ -248,3 +249,12 @@ def test_a_compiled_and_profiled_run_on_the_gpu_trains_the_same_model():
     fast = robowb.fit(Line(), out="fast", compile=True, profile=True, **options)
     torch.testing.assert_close(fast.load().state_dict(), eager.load().state_dict())
     assert '"kernel"' in next(fast.path.glob("profile/*")).read_text()
+
+
+def test_a_policy_with_augmentation_and_an_ema_trains_and_acts_on_a_gpu_as_on_the_cpu():
+    demonstrations()
+    run = robowb.fit(Chunks(), steps=4, ema=0.9, device="cuda", nproc=1, precision="bf16")
+    seen = {"images": {"pixels": torch.full((16, 16, 3), 99, dtype=torch.uint8)}, "state": [5, 6]}
+    on_gpu, on_cpu = (robowb.load_policy(run, device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.device.type == "cuda" and run.result["metrics"]["success_episodes"] == 4
+    assert on_gpu.select_action(seen) == pytest.approx(on_cpu.select_action(seen), rel=1e-2)

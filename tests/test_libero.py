@@ -8,7 +8,7 @@ import pytest
 from commands import ROOT
 
 import robowb
-from robowb.envs.simulator import CURVE_SEEDS, FINAL_SEEDS
+from robowb.base.seeds import CURVE_SEEDS, FINAL_SEEDS
 
 ASSETS = os.environ.get("ROBOWB_LIBERO_ASSETS") or ROOT.parent / "shared/data/libero/assets"
 STOVE = "libero/libero_90/20"

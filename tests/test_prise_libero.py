@@ -9,7 +9,7 @@ from test_libero import assets  # noqa: F401
 from test_prise import stages
 
 import robowb
-from robowb.envs.simulator import FINAL_SEEDS
+from robowb.base.seeds import FINAL_SEEDS
 from robowb.methods.prise.data import BERT
 from robowb.methods.prise.evaluate import eval_env
 

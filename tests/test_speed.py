@@ -184,7 +184,7 @@ def test_compiling_without_a_compiler_says_what_to_do(monkeypatch, tmp_path):
     "names",
     [
         ("babyai", "world_model"),
-        pytest.param(("prise", "cte", "vla"), marks=pytest.mark.exhaustive),
+        pytest.param(("prise", "cte", "vla", "imitation"), marks=pytest.mark.exhaustive),
     ],
     ids="-".join,
 )

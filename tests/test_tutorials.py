@@ -1,4 +1,4 @@
-"""The three tutorials run as they are shipped, and show what they say."""
+"""The tutorials run as they are shipped, and show what they say."""
 
 from pathlib import Path
 
@@ -37,3 +37,13 @@ def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():
     assert gap["difference_low"] > 0.5
     assert Path("papermill_runs/widths/paper/goals.pdf").read_bytes().startswith(b"%PDF")
     assert float(outputs("out.ipynb", "largest difference")[0].text.split()[-1]) < 1e-4
+
+
+def test_the_visuomotor_policy_learns_and_acts_in_a_new_process():
+    smaller = ["-p", "episodes", 100, "-p", "eval_episodes", 30, "-p", "steps", 300]
+    cli("run", "tutorials/visuomotor_policy", "--out", "run", "-p", "threads", 1, *smaller)
+    metrics = robowb.Run("run").result["metrics"]
+    assert metrics["success_low"] > metrics["random_success_high"]
+
+    printed = "".join(out.text for out in outputs("run/notebook.ipynb", "CONTROL_LOOP"))
+    assert "plans 4 and executes 2" in printed and int(printed.split()[-4]) >= 10

@@ -38,7 +38,7 @@ from ..base.values import several
 from ..runs.folder import REPLACED, RunFolder, is_run, locate, overlap_of, places_to_report
 from ..runs.job_record import Queue, first_version, latest_version, read_job_record, read_sweep
 from ..runs.metrics import headline_first
-from ..runs.rates import REPEATED, Interval, crashes_in, names_a_rate, rate_parts
+from ..runs.rates import REPEATED, Interval, crashes_in, is_rate, names_a_rate, rate_parts
 from ..runs.rollouts import final_rollouts
 from ..runs.status import run_status
 
@@ -255,10 +255,10 @@ def choose_metric(given: str | None, known: Collection[str]) -> Metric:
     name = (given or next(usual, "")).strip()
     bare = name.lstrip("+-")
     check_names([bare] if known and given else [], known, "No run's final result has the metric")
-    is_rate = f"{bare}_low" in rate_parts(known)
+    rate = is_rate(bare, known)
     if name != bare:
-        return Metric(bare, name[0] == "-", is_rate)
-    return Metric(bare, False if is_rate else _is_a_cost(bare), is_rate)
+        return Metric(bare, name[0] == "-", rate)
+    return Metric(bare, False if rate else _is_a_cost(bare), rate)
 
 # %% ../../nbs/analysis/comparison_tables.ipynb #89155df4
 def states_text(members: Sequence[Member]) -> str:
@@ -326,8 +326,9 @@ def cautions(members: Sequence[Member], name: str) -> str:
     results = [member.metrics for member in members if member.metrics]
     # A mean return is of the same episodes as the rate beside it.
     rate = name.replace("mean_return", "success").replace("mean_length", "success")
-    crashes = sum(crashes_in(own, name) or crashes_in(own, rate) for own in results)
     counted = " and are not in the mean" if rate != name else " and count as not solved"
+    rate = rate.replace("mean_max_reward", "success")
+    crashes = sum(crashes_in(own, name) or crashes_in(own, rate) for own in results)
     played = (own for own in results if own.get(f"{rate}_episodes"))
     is_repeated = any(own.get(f"{rate}_low", 0) is None for own in played)
     notes = [

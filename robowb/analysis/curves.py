@@ -25,7 +25,7 @@ from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
 from ..base.errors import check_names
 from ..runs.folder import RunFolder
 from ..runs.metrics import PHASE_KEYS, ROW_KEYS, TIMING_KEYS, is_learning_rate
-from ..runs.rates import CONTROLS, names_a_rate, rate_parts
+from ..runs.rates import CONTROLS, is_rate, names_a_rate, rate_parts
 
 # %% ../../nbs/analysis/curves.ipynb #fff9bf39
 CURVE_KINDS = ("train", "validation", "eval", "result")
@@ -94,8 +94,8 @@ def series(source: RunFolder | pd.DataFrame) -> dict[str, dict[str, pd.Series]]:
 
     def rank(name: str) -> tuple[bool, bool, bool, bool]:
         engine = name == "grad_norm" or is_learning_rate(name) or name in TIMING_KEYS
-        is_rate = "success" in name or name.partition("_")[2] == "top1"
-        return name != "loss", not is_rate, engine, set(found[name]) == {"train"}
+        is_score = "success" in name or name.partition("_")[2] == "top1"
+        return name != "loss", not is_score, engine, set(found[name]) == {"train"}
 
     return {name: found[name] for name in sorted(found, key=rank)}
 
@@ -183,6 +183,7 @@ def _draw_beside(
         drawn["95% interval"] = axis.fill_between(
             low.index, low, high, color=COLOURS[2], alpha=0.2, linewidth=0
         )
+    if is_rate(name, found) and "eval" in found[name]:
         errors, episodes = (found[f"{name}_{part}"]["eval"] for part in ("errors", "episodes"))
         if errors.any():
             (drawn["crashed or hung"],) = axis.plot((errors / episodes)[errors > 0], "rx")

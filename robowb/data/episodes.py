@@ -378,6 +378,12 @@ class BaseEpisodes:
         bare._vectors = self._vectors | {"state": Vector(self._index, [], "state")}
         return bare
 
+    def without_cameras(self) -> Self:
+        """The same episodes with no camera chosen."""
+        bare = self._subset(self._positions)
+        bare._cameras = {}
+        return bare
+
     @overload
     def __getitem__(self, position: int) -> Episode: ...
     @overload

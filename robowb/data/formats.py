@@ -22,7 +22,7 @@ from ..base.files import digest
 from ..base.processes import threaded_map
 from ..base.progress import counted, shown
 from ..base.settings import is_hub_id
-from .cache import cached, content_digest
+from .cache import cached
 from .images import Size, resized
 from .index import READERS_REVISION, Index, IndexWriter, Ints
 from .limits import Allowance, BadData, Unreadable, reading
@@ -77,6 +77,10 @@ def _reader(path: Path) -> Reader:
         from robowb.data.readers.webdataset import PackReader
 
         return PackReader(path)
+    if (path / "meta/episode_ends").is_dir() or (path.is_file() and path.suffix.lower() == ".zip"):
+        from robowb.data.readers.zarr import ZarrReader
+
+        return ZarrReader(path)
     if path.is_file() and path.suffix.lower() in HDF5_ENDINGS:
         return _hdf5_reader(path.parent, [path.name])
     if names := sorted(p.name for p in path.glob("[!.]*") if p.suffix.lower() in HDF5_ENDINGS):
@@ -86,13 +90,13 @@ def _reader(path: Path) -> Reader:
 
         return PriseReader(path, names)
     around = [p for p in list(path.parents)[:4] if (p / "meta/info.json").exists()]
-    within = [p.parents[1] for p in path.glob("*/meta/info.json")]
+    within = [p.parents[1] for n in ("info.json", "episode_ends") for p in path.glob(f"*/meta/{n}")]
     within += [p.parent for pattern in ("*/*.hdf5", "*/*.h5") for p in path.glob(pattern)]
     hint = f" Did you mean {shown(near[0])}?" if (near := around or sorted(within)) else ""
     raise BadInput(
         f"{shown(path)} is no dataset that robowb reads: a LeRobot folder with meta/info.json, an "
-        "HDF5 file or a folder of them, a WebDataset pack with manifest.json, or a folder of "
-        f"PRISE's converted episodes.{hint}"
+        "HDF5 file or a folder of them, a zarr folder or zip file with meta/episode_ends, a "
+        f"WebDataset pack with manifest.json, or a folder of PRISE's converted episodes.{hint}"
     )
 
 # %% ../../nbs/data/formats.ipynb #a865a0eb
@@ -136,7 +140,7 @@ class RawDataset:
         index = self.index
         positions = np.flatnonzero(index.arrays[f"file/{camera}"] >= 0).tolist()
         files = list(dict.fromkeys(index.file(position, camera) for position in positions))
-        hashing = threaded_map(lambda file: content_digest(self.reader.root / file), files)
+        hashing = threaded_map(functools.partial(self.reader.pictures_digest, camera), files)
         contents = dict(
             zip(files, counted(hashing, f"hashing {camera}", len(files), "file"), strict=True)
         )

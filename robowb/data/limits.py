@@ -121,6 +121,8 @@ def _diagnose(path: Path, error: Exception) -> Unreadable:
     try:
         with path.open("rb") as file:
             start = file.read(64)
+    except IsADirectoryError:
+        return Unreadable(f"has a file that cannot be read ({error!s:.160}).")
     except FileNotFoundError:
         return Unreadable("is not there.")
     except OSError as refusal:

@@ -20,6 +20,7 @@ from ..base.progress import note, note_once, shown
 from ..base.values import convert
 from .dataset import Episodes
 from .index import Ints
+from .policy_spec import PolicySpec
 from .splits import hashed_keys, stream, turns_before
 from .windows import Sampled, Windows
 
@@ -103,6 +104,7 @@ def _traits(windows: Windows, pad: bool, mixed_fps: bool) -> dict[str, tuple[Any
         ),
         "the encoder": (windows._encoder_digest, same.format("encoder")),
         "normalize": (windows._settings["normalize"], same.format("normalize")),
+        "relative actions": (bool(windows._anchors), same.format("relative")),
         "frames of the shape": (
             {name: frames.shape for name, frames in windows.camera_frames.items()},
             same.format("size and encoder"),
@@ -230,6 +232,29 @@ class Mixture(Weighted[Windows]):
             values = normalizer.restore(values)
         labels, wanted = (one._vectors[what].labels for one in (windows, own))
         return values if labels == wanted else values[..., list(map(labels.index, wanted))]
+
+    def _spec(self, source: int) -> PolicySpec:
+        """A source's spec, in its own order of dimensions, with where the mixture puts each."""
+        windows = self.sources[source]
+        own = self._given[source]
+        orders = {}
+        for what in self._dims:
+            labels, wanted = (one._vectors[what].labels for one in (windows, own))
+            same = list(range(len(labels)))
+            orders[what] = same if labels == wanted else list(map(labels.index, wanted))
+        scales = {what: scale._reordered(orders[what]) for what, scale in windows._scales().items()}
+        spec: PolicySpec = own._spec(scales)
+        spec.constants["source"] = source
+        for what, order in orders.items():
+            dims = self._dims[what][source]
+            vector = getattr(spec, what)
+            vector.places = dims.nonzero()[order, 0].tolist()
+            vector.width = len(dims)
+            spec.constants |= {f"{what}_dims": dims.tolist()} if self._pad else {}
+        return spec
+
+    def policy_specs(self) -> list[PolicySpec]:
+        return list(map(self._spec, range(len(self.sources))))
 
     def _corrections(self) -> list[str]:
         return ["the mixture now matches dimensions by their names"] * self._is_matched

@@ -19,13 +19,15 @@ from ..base.errors import BadInput
 from ..base.files import digest
 from ..base.progress import shown
 from ..base.values import at_least, convert, several
-from .columns import candidates, name_list
+from .columns import Statistics, Vector, candidates, name_list, statistics_of
 from .dataset import Episodes, colour_cameras
 from .features import Features, encoder_devices, encoder_digest, frozen_copy
 from .frames import PIXELS_REVISION, Frames
 from .images import Size, read_size
 from .index import Ints
 from .normalizer import Normalizer, Scaling
+from .policy_spec import CameraSpec, Part, PolicySpec, VectorSpec
+from .relative import choose_anchors, origin
 from .rules import current_rules
 from .splits import stream
 
@@ -61,6 +63,10 @@ class Sampled:
     def batch_normalizers(self) -> Mapping[str, "Normalizer"]:
         """The normalisers that are applied to a batch's "state" and "action", if any."""
         return {}
+
+    def policy_specs(self) -> list[PolicySpec]:
+        """How each source's observations become a batch, if a policy can repeat that."""
+        return []
 
     def _corrections(self) -> list[str]:
         """How the samples differ from what release 0.1 made of the same episodes."""
@@ -108,6 +114,8 @@ class Sampled:
 LATER_ACTIONS = (
     "the observations follow their row's action, so dynamics are now paired with the next row's"
 )
+# The statistics of relative actions come from at most about so many, evenly spaced.
+_MOST_OFFSETS = 2_000_000
 
 
 class Windows(Sampled):
@@ -129,6 +137,9 @@ class Windows(Sampled):
         chunk: actions from step `t` on, or 0 for none.
         action_offset: start them so many steps later. By default 0, but 1 if there is a `future`
             and the dataset's observations follow their row's action.
+        relative: subtract the state at step `t` from the actions. `True` matches their dimensions
+            by name, or else by position. A list has, for each dimension of the action, the
+            state's dimension to subtract, or `None`. `normalize` then scales the differences.
         pad: with `False`, only windows that lie wholly inside their episode.
         size: resize frames to one side, or to (height, width).
         normalize: "standard" or "quantile": scale state and action by the training statistics.
@@ -147,6 +158,7 @@ class Windows(Sampled):
         stride: int = 1,
         chunk: int = 1,
         action_offset: int | None = None,
+        relative: bool | Sequence[int | None] = False,
         pad: bool = True,
         size: int | Sequence[int] | None = None,
         normalize: Scaling | None = None,
@@ -187,8 +199,9 @@ class Windows(Sampled):
             for what, wanted in [("action", chunk), ("state", has_state)]
             if wanted
         }
+        self._anchors = choose_anchors(relative, *map(self._vectors.get, ("state", "action")))
         self._normalizers = {
-            what: Normalizer(episodes.statistics(what), normalize)
+            what: Normalizer(self._statistics(what), normalize)
             for what in self._vectors
             if normalize
         }
@@ -223,8 +236,21 @@ class Windows(Sampled):
             "pad": pad,
             "normalize": normalize,
         } | ({"action_offset": offset} if offset else {})
+        self._settings |= {"relative": self._anchors} if self._anchors else {}
         for frames in self.camera_frames.values() if convert("cache", cache, bool) else ():
             frames.cache()
+
+    def _statistics(self, what: str) -> Statistics:
+        """The training statistics of the state, or of the actions as a batch has them."""
+        if what == "state" or not self._anchors:
+            return self.episodes.statistics(what)
+        training = self.episodes._training or self.episodes
+        state, action = (training.values(name) for name in ("state", "action"))
+        episode = np.repeat(np.arange(len(training)), training.lengths)
+        now = np.arange(0, len(state), 1 + len(state) * len(self._acted) // _MOST_OFFSETS)[:, None]
+        later = np.clip(now + self._acted, 0, len(state) - 1)
+        inside = (later == now + self._acted) & (episode[later] == episode[now])
+        return statistics_of((action[later] - origin(state[now], self._anchors))[inside])
 
     @property
     def normalizers(self) -> dict[str, Normalizer]:
@@ -265,7 +291,8 @@ class Windows(Sampled):
         found = dict(self._normalizers)
         for what in found.keys() & partner._normalizers.keys():
             ours, theirs = (own._vectors[what] for own in (self, partner))
-            if len(ours.labels) != len(theirs.labels):
+            is_alike = what == "state" or bool(self._anchors) == bool(partner._anchors)
+            if len(ours.labels) != len(theirs.labels) or not is_alike:
                 continue
             if (
                 ours.is_named
@@ -291,6 +318,12 @@ class Windows(Sampled):
         if what in self._normalizers:
             scale = self._normalizers[what]._reordered(order)
             other._normalizers = self._normalizers | {what: scale}
+        if anchors := self._anchors:
+            other._anchors = (
+                [anchors[place] for place in order]
+                if what == "action"
+                else [None if anchor is None else order.index(anchor) for anchor in anchors]
+            )
         other._settings = self._settings | {f"{what} order": order}
         return other
 
@@ -329,9 +362,11 @@ class Windows(Sampled):
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def _numbers(self, what: str, rows: Ints, valid: NDArray[np.bool_]) -> Tensor:
+    def _numbers(self, what: str, rows: Ints, valid: NDArray[np.bool_], now: Ints) -> Tensor:
         """The state or the action. Rows that are not finite are marked in `valid`."""
         values = self._vectors[what].take(self.episodes._index, rows).astype(np.float32)
+        if what == "action" and self._anchors:
+            values -= origin(self._vectors["state"].take(self.episodes._index, now), self._anchors)
         finite = np.isfinite(values)
         valid &= finite.all(-1)
         if normalizer := self._scales().get(what):
@@ -362,10 +397,10 @@ class Windows(Sampled):
             depth = {name: pictures.pop(name) for name in self.episodes.depth_units}
             batch = {"features": pictures} | ({"images": depth} if depth else {})
         if "state" in self._vectors:
-            batch["state"] = self._numbers("state", starts + observed, seen)
+            batch["state"] = self._numbers("state", starts + observed, seen, starts + steps)
         if "action" in self._vectors:
             batch |= {
-                "action": self._numbers("action", starts + acted, done),
+                "action": self._numbers("action", starts + acted, done, starts + steps),
                 "action_valid": torch.from_numpy(done),
             }
         if self._columns:
@@ -398,6 +433,50 @@ class Windows(Sampled):
 
     def split_ids(self) -> list[int]:
         return self.episodes.ids
+
+    def _vector_spec(self, vector: Vector, scale: Normalizer | None = None) -> VectorSpec:
+        index = self.episodes._index
+        width = len(vector.labels)
+        return VectorSpec(
+            [
+                Part(name, index.columns[name][0].size, part.start, part.stop)
+                for name, part in vector.parts
+            ],
+            vector.labels,
+            vector.take(index, np.zeros(1, np.int64)).dtype.name,
+            [scale.center.tolist(), scale.scale.tolist()] if scale else None,
+            list(range(width)),
+            width,
+        )
+
+    def _spec(self, scales: Mapping[str, Normalizer]) -> PolicySpec:
+        episodes = self.episodes
+        vectors = {k: self._vector_spec(v, scales.get(k)) for k, v in self._vectors.items()}
+        tasks, _ = episodes.row_instructions()
+        return PolicySpec(
+            cameras={
+                name: CameraSpec(
+                    frames.camera,
+                    list(episodes.picture_size(name)),
+                    list(frames.size),
+                    name in episodes.depth_units,
+                )
+                for name, frames in self.camera_frames.items()
+            },
+            state=vectors.get("state"),
+            action=vectors.get("action"),
+            columns={name: self._vector_spec(vector) for name, vector in self._columns.items()},
+            **{name: self._settings[name] for name in ("history", "future", "stride", "chunk")},
+            action_offset=self._settings.get("action_offset", 0),
+            relative=self._anchors,
+            fps=episodes.fps,
+            task=tasks[0],
+            has_one_task=len(tasks) == 1,
+            encoder=self._encoder_digest,
+        )
+
+    def policy_specs(self) -> list[PolicySpec]:
+        return [self._spec(self._scales())]
 
     def __repr__(self) -> str:
         kinds = {

@@ -25,6 +25,7 @@ from ..base.errors import BadInput, RunFailed
 from ..base.files import file_digest, read_json, sync, write_json
 from ..base.progress import lack_of_room
 from ..base.signals import Abandoned
+from .ema import Ema
 from .options import LaunchSpec
 from robowb.runs.checkpoints import (
     CHECKPOINT_FORMAT,
@@ -108,14 +109,17 @@ class Snapshot:
         optimizer: torch.optim.Optimizer,
         about: Mapping[str, Any],
         spare: "Snapshot | None" = None,
+        ema: Ema | None = None,
     ) -> "Snapshot":
         """A copy of the present state, in the memory of a `spare` snapshot if there is one."""
         weights = dict[str, Tensor]()
         moments = dict[str, Tensor]()
-        layout = {
-            "model": _pack(model.state_dict(), "", weights),
-            "optimizer": _pack(optimizer.state_dict(), "", moments),
-        }
+        ema = ema or Ema(model, None)
+        with ema.applied():
+            layout = {"model": _pack(model.state_dict(), "", weights)}
+        layout["optimizer"] = _pack(optimizer.state_dict(), "", moments)
+        if beside_average := ema.state():
+            layout["ema"] = _pack(beside_average, "ema", moments)
         # Tied weights get a copy each, because safetensors refuses shared memory.
         weights = {k: _copy(v, spare.model.get(k) if spare else None) for k, v in weights.items()}
         moments = {
@@ -203,8 +207,9 @@ def load_state(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     frozen_digest: str | None = None,
+    ema: Ema | None = None,
 ) -> dict[str, Any]:
-    """Restore the model, and the optimiser if one is given. Returns `config.json`.
+    """Restore the model, and to resume, the optimiser and the EMA. Returns `config.json`.
 
     With another `frozen_digest` than the checkpoint's, the model keeps its own frozen weights.
     """
@@ -216,10 +221,11 @@ def load_state(
     try:
         model.load_state_dict(_unpack(about["layout"]["model"], weights))
         if optimizer is not None:
-            saved = _unpack(
-                about["layout"]["optimizer"], load_file(folder / "optimizer.safetensors")
-            )
+            moments = load_file(folder / "optimizer.safetensors")
+            saved = _unpack(about["layout"]["optimizer"], moments)
             _restore_optimizer(optimizer, about["optimizer"], saved)
+            if ema and "ema" in about["layout"]:
+                ema.resume(model, _unpack(about["layout"]["ema"], moments))
     except (RuntimeError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise BadInput(

@@ -8,6 +8,7 @@ __all__ = ['RunLogger']
 # %% ../../nbs/engine/logger.ipynb #331380c6
 import collections
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ from .buffers import eval_mode
 from .checkpoint import Saver, Snapshot
 from .evaluation import diagnostics, result_metrics
 from .loss_terms import LossStats
-from .method import Method
+from .method import Method, overrides
 from .method_data import batch_scales
 from .method_state import MethodState
 from .options import LaunchSpec
@@ -75,6 +76,8 @@ class RunLogger:
             "frozen_weights": spec.contract.get("frozen_weights"),
             "scales": batch_scales(learner.data),
         }
+        if overrides(learner.method, "predict_actions"):
+            self._about["policy"] = list(map(dataclasses.asdict, learner.data.policy_specs()))
         self._spent = collections.Counter({phase: seconds.get(phase, 0.0) for phase in PHASES})
         self._began = time.monotonic() - seconds.get("total", 0.0)
         # JSON has `null` for a number that is not finite.
@@ -199,7 +202,9 @@ class RunLogger:
                 self._state_at = (step, self._state.saved())
             self.inputs.update()
             learner = self.learner
-            snapshot = Snapshot.of(learner.model, learner.optimizer, about, self.saver.spare())
+            snapshot = Snapshot.of(
+                learner.model, learner.optimizer, about, self.saver.spare(), learner.ema
+            )
             snapshot.add_method_state(self._state_at[1])
         return snapshot
 
@@ -281,7 +286,7 @@ class RunLogger:
         }
         if overlap := learner.data.overlap():
             result["validation_overlap"] = overlap
-        with eval_mode(learner.model), observing(self.inputs.evaluation):
+        with learner.ema.applied(), eval_mode(learner.model), observing(self.inputs.evaluation):
             own = learner.method.result_fields(learner.model, RunFolder(self.path), result)
         self.inputs.finish()
         write_json(self.path / "result.json", conceal(own) | result)

@@ -20,7 +20,7 @@ from ..base.signals import Abandoned, StopRequest
 from .checkpoint import load_state, saved_method_state
 from .dataloader import Batch
 from .divergence import Diverged, diverged
-from .evaluation import evaluate, result_metrics, validate
+from .evaluation import evaluate, policy_events, rehearse, result_metrics, validate
 from .logger import RunLogger
 from .method import Method, overrides
 from .method_state import MethodState
@@ -88,6 +88,7 @@ class Loop:
         learner = self.learner
         options = learner.options
         with self._stop_or_failure_recorded():
+            self._rehearse()
             with self.stop.watching(self._out_of_time):
                 with self._training() as (batches, trace):
                     while self.done < options.steps:
@@ -181,6 +182,14 @@ class Loop:
 
     # Evaluation
 
+    def _rehearse(self) -> None:
+        """Refuse a policy or a simulator that does not fit the data, before any training."""
+        if overrides(self.learner.method, "predict_actions"):
+            with self.learner.timer.on("evaluation"), observing():
+                held = self._state.hold()
+                rehearse(self.learner, self.done)
+                self._state.put_back(held, logs=True)
+
     def _evaluation_is_due(self) -> bool:
         is_missing = self._evaluation_changed_state or not self._evaluated
         return self._due(self.learner.options.eval_every) and is_missing
@@ -205,12 +214,13 @@ class Loop:
         self._check_state()
 
         saving = logger.saving_on(self.stop, self.done) if logger else contextlib.nullcontext()
-        with saving, learner.timer.on("evaluation"), observing() as seen:
+        with saving, learner.timer.on("evaluation"), learner.ema.applied(), observing() as seen:
             held = self._state.hold()
             validation = validate(learner, self.done, self.stop)
             by_validation = self._state.look()
             on_curve = evaluate(learner, self.done, False, media, self.stop) if competes else {}
             evaluation = evaluate(learner, self.done, True, media, self.stop) if final else on_curve
+            of_policy = policy_events(learner)
         # Validation calls `loss`. Undo what that did to the method's counters and generators.
         self._state.put_back(held, by_validation)
         self._state.look()
@@ -219,7 +229,7 @@ class Loop:
         if logger:
             for own in seen_by_ranks:
                 logger.inputs.evaluation.add(own)
-            events: list[dict[str, Any]] = []
+            events = of_policy
             if self._state.differs_from(held):
                 events.append({"event": "state"})
             if final and on_curve:
@@ -245,7 +255,7 @@ class Loop:
             if spec.start is not None:
                 folder = checkpoint_folder(spec.path, spec.start)
                 frozen = spec.contract.get("frozen_weights")
-                saved = load_state(folder, model, self.learner.optimizer, frozen)
+                saved = load_state(folder, model, self.learner.optimizer, frozen, self.learner.ema)
                 self._state.load(saved_method_state(folder, saved), self.learner.ranks.device)
             elif spec.options.init_from:
                 take_weights(model, Path(spec.options.init_from))

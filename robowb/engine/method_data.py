@@ -29,11 +29,12 @@ from ..data.cache import remembered
 from ..data.dataset import Episodes
 from ..data.episodes import noting_datasets
 from ..data.normalizer import Normalizer
+from ..data.policy_spec import PolicySpec
 from ..data.rng import seed_all, threads
 from ..data.rules import current_rules
 from ..data.windows import Sampled, Windows
 from .dataloader import Samples, as_array
-from .method import Method
+from .method import Method, overrides
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 
@@ -167,11 +168,20 @@ class PreparedMethod:
             self.train = Samples(self.method.train_data())
             # From here on, all other windows are scaled as these are.
             rules.training = self.training_parts = _parts(self.train.data)
+            if overrides(method, "predict_actions") and (specs := self.policy_specs()):
+                self.method.policy_spec = specs[0]
             seed_all("validation_data")
             held_out = self.method.validation_data()
         self.validation = None if held_out is None else Samples(held_out, "validation_data")
         if len(others := _parts(held_out)) == len(self.training_parts):
             rules.partners = dict(zip(map(id, others), self.training_parts, strict=True))
+
+    def policy_specs(self) -> list[PolicySpec]:
+        """How each source of the training data becomes a batch. None if robowb cannot know."""
+        data = self.train.data
+        while isinstance(data, Subset):
+            data = data.dataset
+        return data.policy_specs() if isinstance(data, Sampled) else []
 
     def overlap(self) -> dict[str, int] | None:
         """How many validation `episodes` are also trained on, and `of` how many, if any are."""
@@ -252,7 +262,7 @@ class PreparedMethod:
 
 # %% ../../nbs/engine/method_data.ipynb #b2f92dc9
 @contextlib.contextmanager
-def explain_missing_data(run: RunFolder) -> Iterator[None]:
+def explain_missing_data(run: RunFolder, how: str = "-p NAME PATH") -> Iterator[None]:
     """Explain a missing file: it may have moved, or the working directory may be another."""
     try:
         yield
@@ -260,7 +270,7 @@ def explain_missing_data(run: RunFolder) -> Iterator[None]:
         raise BadInput(
             f"The method cannot find its data: {str(error).rstrip('.')}. The run was last started "
             f"in {run.manifest['call']['directory']}. Work from there, or give the data's new "
-            "place with -p NAME PATH."
+            f"place with {how}."
         ) from None
 
 # %% ../../nbs/engine/method_data.ipynb #83617ddb

@@ -470,7 +470,9 @@ class MethodState:
         outer, names, self._later = _outer_variables(
             [*type(method).__mro__, *{type(m): None for m in modules.values()}]
         )
-        self._names = (names | uses.mentioned) - MODULE_ATTRIBUTES - {"facts", "run_seed"}
+        self._names = (
+            (names | uses.mentioned) - MODULE_ATTRIBUTES - {"facts", "policy_spec", "run_seed"}
+        )
         self._outer = {
             label: slot
             for label, slot in outer.items()

@@ -8,7 +8,7 @@ __all__ = ['OPTION_TYPES', 'Options', 'read_options', 'options_among', 'make_opt
 # %% ../../nbs/engine/options.ipynb #81fcbd57
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
@@ -32,6 +32,7 @@ class Options:
     warmup: int = 0
     lr_floor: float = 0.0
     clip: float | None = None
+    ema: float | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
     deterministic: bool = False
 
@@ -66,6 +67,7 @@ class Options:
         # Under a constant rate, more steps only continue the run. A decay is stretched by them.
         names += [] if self.schedule == "constant" else ["steps"]
         names += ["lr_floor"] if self.lr_floor and self.schedule != "constant" else []
+        names += ["ema"] if self.ema else []
         # The number of threads changes the order of float sums.
         names += ["threads"] if self.deterministic else []
         # Compiling changes it too.
@@ -90,6 +92,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     at_least(0, **{name: read.get(name) for name in natural})
     if read.get("clip", 1) <= 0:
         raise BadInput(f"clip is {read['clip']}. Give a norm above 0, or None for no clipping.")
+    if not 0 <= read.get("ema", 0) < 1:
+        raise BadInput(f"ema is {read['ema']}. Give a decay below 1, such as 0.999, or 0 for none.")
     if not 0 <= read.get("lr_floor", 0) <= 1:
         raise BadInput(
             f"lr_floor is {read['lr_floor']}. Give a share of the peak rate, such as 0.025."
@@ -107,9 +111,13 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def options_among(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `values` that are options of `fit`."""
-    return {name: value for name, value in values.items() if name in OPTION_TYPES}
+def options_among(values: Mapping[str, Any], fields: Collection[str] = ()) -> dict[str, Any]:
+    """The entries of `values` that are options of `fit`, for a method with these `fields`.
+
+    A method's own `ema` is something else, such as the decay of a target network.
+    """
+    names = OPTION_TYPES.keys() - {"ema"}.intersection(fields)
+    return {name: value for name, value in values.items() if name in names}
 
 
 def make_options(chosen: Mapping[str, Any]) -> Options:

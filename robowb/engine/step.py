@@ -26,6 +26,7 @@ from .buffers import Buffers
 from .dataloader import Batch, Batches, Samples, prefetched
 from .devices import check_gpu
 from .distributed import GradientSum, Ranks, gradient_sum
+from .ema import Ema
 from .loss_terms import LossStats, ShardLosses, TermScores, sort_losses
 from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
@@ -392,14 +393,17 @@ class Learner:
         self.model = new_model(self.method, options.seed)
         #: What evaluations keep from one to the next, as `evaluation.memory`.
         self.memory: dict[Any, Any] = {}
+        #: The `execute` and `ensemble` of the latest evaluation's first policy.
+        self.acting: dict[str, Any] = {}
         self._own_optimizer = overrides(self.method, "build_optimizer")
         # For the memory check: each trained parameter has a gradient, and under the default AdamW
         # two moments. The size of another optimiser's state is unknown.
-        copies = 1 if self._own_optimizer else 3
+        copies = (1 if self._own_optimizer else 3) + bool(options.ema)
         check_gpu(self.model, copies if training else 0, options, ranks.device)
         self.model.to(ranks.device)
         # The seed makes the ranks agree, unless `build_model` uses a generator of its own.
         ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
+        self.ema = Ema(self.model, options.ema if training else None)
         # Only rank 0's timer is read. On other ranks, its CUDA events would pile up.
         self.timer = PhaseTimer(on_gpu=training and ranks.device.type == "cuda" and ranks.rank == 0)
 
@@ -446,6 +450,7 @@ class Learner:
             with torch.no_grad():
                 told = dataclasses.replace(step, values=update, totals=outcome.totals)
                 self.method.after_step(self.model, told)
+        self.ema.update(step.number)
         return update
 
     def _keep_buffers(self, new: list[Tensor]) -> None:

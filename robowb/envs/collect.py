@@ -22,6 +22,7 @@ from typing import Any, Literal
 from ..base.errors import BadInput, RunFailed
 from ..base.files import absolute, digest, locked, read_json, to_json, write_json
 from ..base.progress import Progress, free_bytes, note, shown, size_text
+from ..base.seeds import COLLECTING_SEEDS
 from ..base.settings import settings
 from ..base.values import at_least, convert, last_line, several
 from ..data.cache import cached, clear, entry_path, write_recipe
@@ -43,7 +44,7 @@ from .gym_adapter import GymAdapter
 from .pool import WorkerPool, own_cores
 from .registry import explaining_keywords, is_shipped, simulator
 from .runner import ScriptedPolicy, Trial
-from .simulator import COLLECTING_SEEDS, Simulator
+from .simulator import Simulator
 from ..runs.rollouts import ERRORS
 
 # %% ../../nbs/envs/collect.ipynb #80d05377

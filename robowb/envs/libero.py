@@ -25,9 +25,9 @@ from numpy.typing import NDArray
 from ..base.errors import BadInput, check_names
 from ..base.files import to_json, write_atomic
 from ..base.imports import explain_missing_extras
+from ..base.seeds import FINAL_SEEDS
 from ..base.settings import settings
 from robowb.envs.simulator import (
-    FINAL_SEEDS,
     Floats,
     Picture,
     Simulator,

@@ -161,7 +161,15 @@ def goal_distance(state: Floats, goal: Floats) -> float:
 
 
 class _Repeatable(PushTEnv):  # type: ignore[misc]
+    _covered: tuple[tuple[float, ...], float] = ((), 0.0)
+
     def _get_coverage(self) -> float:
+        # This is most of a step's time, and in most steps the block has not moved.
+        if (poses := (*self.block.position, self.block.angle, *self.goal_pose)) != self._covered[0]:
+            self._covered = poses, self._overlap()
+        return self._covered[1]
+
+    def _overlap(self) -> float:
         # gym-pusht takes the two bars from a set, whose order changes the last bit of the reward.
         goal, block = (
             pymunk_to_shapely(body, self._block_shapes)
@@ -178,6 +186,8 @@ class PushT(Simulator):
     known_cameras: ClassVar = ("pixels",)
     packages: ClassVar = ("gym-pusht", "pymunk")
     reset_options: ClassVar = ("state", "goal")
+    # Diffusion Policy's demonstrations have all five numbers in `state`.
+    published_columns: ClassVar = {"state": ("state", "block")}
 
     def __init__(
         self,

@@ -21,15 +21,19 @@ import torch
 from ..base.errors import BadInput, check_names
 from ..base.files import digest
 from ..base.progress import Progress, note
+from ..base.seeds import CURVE_SEEDS, FINAL_SEEDS
 from ..base.values import at_least, convert, last_line
+from ..data.policy_spec import PolicySpec
 from ..data.rng import fork_rng
 from ..data.rng import threads as torch_threads
 from .gym_adapter import GymAdapter
-from .policies import Policy, PolicyDriver, in_eval_mode
+from .matching import matched
+from .policies import PolicyDriver
 from .pool import Waiting, WorkerGroup, WorkerPool, own_cores
 from .registry import explaining_keywords, simulator
 from .runner import ScriptedPolicy, ScriptName, Trial
-from .simulator import CURVE_SEEDS, FINAL_SEEDS, NothingToFilm, Simulator
+from .simulator import NothingToFilm, Simulator
+from ..policy.policy import PolicyFunction, in_eval_mode
 from ..runs.rates import CONTROLS, EVALUATING
 from ..runs.rollouts import JUDGED, Rollouts
 
@@ -44,6 +48,7 @@ class EvaluationContext(Protocol):
     @property
     def device(self) -> torch.device: ...
     def media(self) -> Path: ...
+    def policy_specs(self) -> list[PolicySpec]: ...
     def poll(self) -> None: ...
     def share[Item, Result](
         self, function: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]
@@ -61,6 +66,9 @@ class _Standalone:
 
     def media(self) -> Path:
         raise NotImplementedError
+
+    def policy_specs(self) -> list[PolicySpec]:
+        return []
 
     def poll(self) -> None:
         pass
@@ -121,7 +129,7 @@ def _episodes(
     ]
 
 
-def _policies(policy: Any, name: str) -> dict[str, Policy]:
+def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
     policies = (
         dict(policy)
         if isinstance(policy, Mapping)
@@ -176,6 +184,7 @@ def _row(trial: Trial) -> dict[str, Any]:
         "success": success,
         "steps": trial.steps,
         "return": None if trial.error else trial.reward,
+        "max_reward": None if trial.error else trial.max_reward,
         "error": trial.error,
     }
 
@@ -241,7 +250,7 @@ class _Comparison:
             )
 
     def _group(
-        self, group: WorkerGroup, job: tuple[Policy | ScriptedPolicy, list[Trial]]
+        self, group: WorkerGroup, job: tuple[PolicyFunction | ScriptedPolicy, list[Trial]]
     ) -> Waiting:
         player, going = job
         if isinstance(player, ScriptedPolicy):
@@ -264,7 +273,7 @@ class _Comparison:
             self._warn_of_noise()
 
     def play(
-        self, players: Mapping[str, Policy | ScriptedPolicy], batch_size: int
+        self, players: Mapping[str, PolicyFunction | ScriptedPolicy], batch_size: int
     ) -> dict[str, list[Trial]]:
         """Every player's trials. The groups are shared among the ranks."""
 
@@ -317,7 +326,7 @@ class _Comparison:
 @explaining_keywords
 def roll_out(
     env: Any,
-    policy: Policy | Mapping[str, Policy] | None = None,
+    policy: PolicyFunction | Mapping[str, PolicyFunction] | None = None,
     evaluation: EvaluationContext | None = None,
     *,
     episodes: int | None = None,
@@ -337,15 +346,16 @@ def roll_out(
 
     Args:
         env: what `make_env` returns, or its name.
-        policy: a function from a batch to actions `(B, A)`, or chunks `(B, K, A)` that are
-            executed whole. Several, in a dict by name, are each compared with the first. The
-            batch is like one of `Windows`, not normalised, and has `memory`, `rng` and `randn`.
+        policy: what `load_policy` or `evaluation.policy` returns, or a function from a batch to
+            actions `(B, A)`, or to chunks `(B, K, A)` that are executed whole. The batch is like
+            one of `Windows`, not normalised, and has `memory`, `rng` and `randn`. Several
+            policies, in a dict by name, are each compared with the first.
         evaluation: in `Method.evaluate`, its argument. The episodes are then shared among the
             ranks, and their rows and videos are stored in the run.
         episodes: how many; 50 by default.
         seeds: "final", "curve" or a list. By default "final", but "curve" during training.
         starts: for each episode, the options of its reset, such as `{"state": ...}`.
-        history: how many of the latest observations the policy is shown.
+        history: how many of the latest observations a function is shown.
         controls: whether the controls play too.
         videos: how many successes to film, and as many failures. By default 1, but 0 on "curve".
         name: goes into the names of the metrics and files, to tell several calls apart.
@@ -374,7 +384,9 @@ def roll_out(
         )
     env = simulator(env)
     shared = evaluation or _Standalone()
-    policies = _policies(policy, name)
+    given = _policies(policy, name)
+    env, policies = matched(env, given, shared.policy_specs())
+    shared.poll()
     kind, trials = _episodes(
         env, episodes, ("final" if shared.final else "curve") if seeds is None else seeds, starts
     )
@@ -418,7 +430,7 @@ def roll_out(
     options = env.described_options()
     key = ("controls", env.name, digest(options, [(trial.seed, trial.start) for trial in trials]))
     known = {} if isinstance(env, GymAdapter) else shared.memory.setdefault(key, {})
-    players: dict[str, Policy | ScriptedPolicy] = {
+    players: dict[str, PolicyFunction | ScriptedPolicy] = {
         **policies,
         **{label: ScriptedPolicy(cast(ScriptName, label)) for label in names if label not in known},
     }
@@ -426,7 +438,7 @@ def roll_out(
     with (
         torch_threads(threads),
         fork_rng(),
-        in_eval_mode(policies.values()),
+        in_eval_mode(given.values()),
         WorkerPool(env, workers, timeout, shared.poll) as pool,
         Progress("playing", len(players) * len(trials), "episode") as progress,
     ):

@@ -18,14 +18,8 @@ import numpy as np
 from gymnasium import spaces
 
 from ..base.errors import Explained
-from robowb.envs.simulator import (
-    Observation,
-    Picture,
-    Purpose,
-    Simulator,
-    StepResult,
-    own_generator,
-)
+from ..base.seeds import Purpose, own_generator
+from .simulator import Observation, Picture, Simulator, StepResult
 
 # %% ../../nbs/envs/runner.ipynb #80e80318
 ScriptName = Literal["expert", "explore", "random", "nothing"]
@@ -92,6 +86,7 @@ class Trial:
     observation: Observation = field(default_factory=dict)
     task: str = ""
     reward: float = 0.0
+    max_reward: float = -math.inf
     steps: int = 0
     outcome: str | None = None
     error: str | None = None
@@ -205,6 +200,7 @@ class EpisodeRunner:
                 trial,
                 trace=env.trace,
                 reward=trial.reward + effect.reward,
+                max_reward=max(trial.max_reward, effect.reward),
                 steps=trial.steps + 1,
                 outcome=_outcome(effect),
             )

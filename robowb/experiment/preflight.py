@@ -126,7 +126,8 @@ def new_call(options: Mapping[str, Any]) -> Call:
 def repeated_call(run: RunFolder, changes: Mapping[str, Any]) -> Call:
     """The call that a run has recorded, with some changes."""
     record = run.manifest["call"]
-    given = read_options(record["options"] | options_among(changes) | {"out": run.path})
+    changed = options_among(changes, run.manifest["method"]["config"])
+    given = read_options(record["options"] | changed | {"out": run.path})
     record |= {"options": lasting(given), "parameters": record["parameters"] | lasting(changes)}
     return Call(given, record, True, _began())
 
@@ -457,6 +458,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
     earlier = plan.earlier
     step = plan.start or 0
     options = dataclasses.asdict(plan.options)
+    config = origin.entry["config"]
     now = time.strftime("%FT%T%z")
     provenance = {"git": git_state() | {"diff": save_diff(path)}, "versions": versions()}
     machine = hardware()
@@ -485,7 +487,7 @@ def write_manifest(plan: Plan, origin: Origin, call: Call) -> None:
         "hardware": machine,
         "notebook": call.record["notebook"],
         "call": call.record,
-        "parameters": call.record["parameters"] | origin.entry["config"] | options,
+        "parameters": call.record["parameters"] | config | options_among(options, config),
         "options": options,
         "contract": plan.contract,
         "data_rules": plan.prepared.rules,

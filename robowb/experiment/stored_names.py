@@ -38,6 +38,7 @@ base.heartbeat: engine.pulse
 base.imports: .extras .lazy
 base.parameters: .injected
 base.progress: .disk
+base.seeds: envs.seeds
 base.signals: .job .stopping
 base.values: .yaml_files
 cli.commands: commands
@@ -96,6 +97,7 @@ experiment.capture: engine.capture engine.pruning
 experiment.fingerprints: engine.capture engine.fingerprints engine.freshness
 experiment.load: engine.evaluations engine.reopening
 experiment.method_store: engine.origins engine.stored
+experiment.rebuild: engine.reopening
 experiment.preflight: engine.calls engine.inspection engine.manifest engine.planning
 jobs.execution: batch.execution
 jobs.job: batch.checking batch.resuming batch.running
@@ -147,6 +149,8 @@ methods.world_model.evaluate: .judging .planner .probes
 methods.world_model.networks: .encoders .predictor .regulariser
 methods.world_model.planning: .cem .imagination
 methods.world_model.tables: .study
+policy.observations: envs.policies
+policy.policy: envs.policies
 runs.checkpoints: .best
 runs.job_record: .lock .sweeps .tickets base.scheduler
 runs.manifest: .launches .provenance

@@ -258,7 +258,8 @@ def check_options(notebook: Notebook, values: Mapping[str, Any]) -> None:
     """
     if "configure(" not in notebook.text:
         return
-    given = read_options(options_among(notebook.defaults | dict(values)))
+    # Only the notebook knows whether `ema` is a field of its method.
+    given = read_options(options_among(notebook.defaults | dict(values), ["ema"]))
     # The method may supply `steps` and `batch_size`, so their defaults must not cause a refusal.
     make_options({"steps": 2**62, "batch_size": 2**62} | given)
 
@@ -345,7 +346,7 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
     if run.path.parent.name == STAGES and "stage" in manifest["facts"]:
         # The notebook finds its stages within its `out`, and goes on from the first unfinished one.
         return Job(notebook, parameters | {"out": str(run.path.parents[1])})
-    options = {"restart": False, **options_among(changes), "out": run.path}
+    options = {"restart": False, **options_among(changes, config), "out": run.path}
     return Job(notebook, parameters, resume={"fit": call["fit"], "options": options}, out=run.path)
 
 
@@ -365,6 +366,7 @@ def _job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
 
 def resuming_job(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     """The job that continues `run`, with some parameters changed."""
-    needs = run.manifest["call"]["options"] | read_options(options_among(changes))
+    changed = options_among(changes, run.manifest["method"]["config"])
+    needs = run.manifest["call"]["options"] | read_options(changed)
     (job := _job(run, changes)).needs = needs
     return job

@@ -38,6 +38,9 @@ from robowb.runs.rates import (
     REPEATED,
     Interval,
     Paired,
+    PairedMean,
+    mean_over_episodes,
+    mean_text,
     paired,
     rate_text,
     success_interval,
@@ -56,6 +59,7 @@ COLUMNS = (
     "success",
     "steps",
     "return",
+    "max_reward",
     "error",
     "start",
     "env",
@@ -100,7 +104,19 @@ class _Noted(Paired):
         return ". ".join([super().__repr__(), *self.remarks])
 
 
-def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
+def _has_rewards(rows: Sequence[Row]) -> bool:
+    """Rollouts of release 0.1 have no best reward."""
+    return all(row.get("max_reward") is not None for row in rows if row["outcome"] not in ERRORS)
+
+
+def _best_rewards(rows: Sequence[Row], beside: Sequence[Row]) -> list[float]:
+    """Each episode's best reward. A crash scores 0, or the lowest of `beside` if that is less."""
+    worst = min([0.0, *(row["max_reward"] for row in beside if row["outcome"] not in ERRORS)])
+    return [worst if row["outcome"] in ERRORS else row["max_reward"] for row in rows]
+
+
+def _episode_pairs(first: Sequence[Row], second: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """Two policies' rows, in the same order of episodes."""
     mine, theirs = (
         {(row["env"], row["seed"], row["start"]): row for row in rows} for rows in (first, second)
     )
@@ -109,9 +125,26 @@ def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
             "A paired test needs the same episodes, and these differ in their simulator, seeds or "
             "starts. Play both in one roll_out."
         )
+    return list(mine.values()), [theirs[key] for key in mine]
+
+
+def _paired_rewards(
+    first: Sequence[Row], second: Sequence[Row], every: Sequence[Row]
+) -> PairedMean:
+    if not _has_rewards(every):
+        raise BadInput("These rollouts were stored without their best rewards. Play them again.")
+    mine, theirs = (_best_rewards(rows, every) for rows in _episode_pairs(first, second))
+    interval, p = mean_over_episodes(np.subtract(mine, theirs).tolist())
+    if _are_repeated([*first, *second]):
+        return PairedMean(interval.value, math.nan, math.nan, math.nan, len(mine))
+    return PairedMean(*interval, p, len(mine))
+
+
+def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
+    pairs = _episode_pairs(first, second)
     if not _are_scored([*first, *second]):
         return paired([], [])
-    found = paired(*([own[key]["outcome"] == "success" for key in mine] for own in (mine, theirs)))
+    found = paired(*([row["outcome"] == "success" for row in rows] for rows in pairs))
     if _are_repeated([*first, *second]):
         found = found._replace(low=math.nan, high=math.nan, p=math.nan)
     noted = _Noted(*found)
@@ -181,11 +214,28 @@ class Rollouts:
                 "mean_return": _mean(rows, "return"),
                 "mean_length": _mean(rows, "steps"),
             }
+            if _has_rewards(self.records):
+                names = (f"mean_max_reward{part}" for part in ("", "_low", "_high"))
+                own |= dict(zip(names, self._mean_max_reward(policy), strict=True))
+                if self._first and policy != self._first:
+                    own["mean_max_reward_p"] = self.compare(policy, metric="mean_max_reward").p
             found |= {
                 "_".join(filter(None, [policy != self._first and policy, self._name, key])): value
                 for key, value in own.items()
             }
         return found
+
+    def _mean_max_reward(self, policy: str) -> Interval:
+        rows = self._by_policy[policy]
+        found, _ = mean_over_episodes(_best_rewards(rows, self.records))
+        return Interval(found.value, math.nan, math.nan) if _are_repeated(rows) else found
+
+    @property
+    def _has_partial_credit(self) -> bool:
+        """Whether the best reward is a score from 0 to 1 that says more than success does."""
+        best = [row.get("max_reward") for row in self.records if row["outcome"] not in ERRORS]
+        is_score = all(own is not None and 0 <= own <= 1 for own in best)
+        return is_score and any(0 < own < 1 for own in best if own)
 
     def among(self, episodes: Collection[int]) -> "Rollouts":
         """The rollouts of the given episodes. At least one must be present."""
@@ -199,13 +249,23 @@ class Rollouts:
         )
         return self._by_policy[policy]
 
-    def compare(self, other: "str | Rollouts", policy: str | None = None) -> Paired:
+    def compare(
+        self, other: "str | Rollouts", policy: str | None = None, metric: str = "success"
+    ) -> Any:
         """A paired test of `policy`, by default the first, against `other`.
 
         `other` is the name of a policy here, or other rollouts, whose first policy is used.
+        `metric` is "success" or "mean_max_reward".
         """
+        check_names([metric], ["success", "mean_max_reward"], "There is no paired test of")
+
+        def test(theirs: Sequence[Row]) -> Paired | PairedMean:
+            if metric == "success":
+                return _paired(self._of(policy), theirs)
+            return _paired_rewards(self._of(policy), theirs, [*self.records, *theirs])
+
         if not isinstance(other, Rollouts):
-            return _paired(self._of(policy), self._of(other))
+            return test(self._of(other))
         theirs = other._of(None)
         tasks = {row["seed"]: row["task"] for row in theirs if row["task"]}
         if any(
@@ -215,7 +275,7 @@ class Rollouts:
                 "A paired test needs the same episodes, and these have the same seeds but other "
                 "tasks. Make both environments with the same options."
             )
-        found = _paired(self._of(policy), theirs)
+        found = test(theirs)
         if unlike := self._unlike(other):
             note(
                 f"Warning: the environments differ in {', '.join(unlike)}, so this compares more "
@@ -249,6 +309,11 @@ class Rollouts:
                 else ""
             )
             line["p"] = f"{lead.p:.2g}" if tested else ""
+        if self._has_partial_credit:
+            line["mean_max_reward"] = mean_text(*self._mean_max_reward(policy))
+            if self._first and len(self._by_policy) > 1:
+                p = self.compare(policy, metric="mean_max_reward").p
+                line["its p"] = "" if policy == self._first or math.isnan(p) else f"{p:.2g}"
         return line | {"return": _mean(rows, "return"), "steps": _mean(rows, "steps")}
 
     def _warnings(self) -> list[str]:
@@ -292,6 +357,9 @@ class Rollouts:
         notes += [
             "A lead is in points, on the same episodes, and p is McNemar's exact test."
         ] * bool(self._scored and self._first and names[1:])
+        notes += ["mean_max_reward is the mean of each episode's best reward."] * (
+            self._has_partial_credit
+        )
         notes += ["There is no expert."] * ("random" in names and "expert" not in names)
         parts = [
             table([self._line(policy) for policy in names]),
@@ -379,7 +447,7 @@ class Rollouts:
             stored = [json.loads(line) for line in path.read_bytes().splitlines()]
             if stored[0]["format"] > ROLLOUTS_FORMAT:
                 raise BadInput(f"A later robowb wrote {path}. Upgrade robowb to open it.")
-            stored = [{"repeated": False} | row for row in stored]
+            stored = [{"repeated": False, "max_reward": None} | row for row in stored]
             rows = [{name: row[name] for name in COLUMNS} for row in stored]
             films = {
                 (row["policy"], row["episode"]): path.with_name(row["video"])

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from ...base.errors import BadInput
 from ...base.progress import shown, size_text
+from ..cache import content_digest
 from ..images import Picture
 from ..index import IndexWriter
 from robowb.data.limits import (
@@ -121,6 +122,10 @@ class Reader:
     def picture(self, camera: str, file: str, place: tuple[int, int]) -> Picture:
         """The image at a place that `scan` gave to the index."""
         raise NotImplementedError
+
+    def pictures_digest(self, camera: str, file: str) -> str:
+        """A hash that changes with a camera's images in one of the index's files."""
+        return content_digest(self.root / file)
 
     def handle[Handle](
         self, file: str, opener: Callable[[Path], Handle], keep: int = MOST_OPEN_FILES

@@ -28,12 +28,12 @@ from ...base.errors import BadInput
 from ...base.files import digest, to_json, write_atomic
 from ...base.processes import parallel_map
 from ...base.progress import Progress
+from ...base.seeds import COLLECTING_SEEDS, FINAL_SEEDS
 from ...base.values import at_least
 from ...data.cache import cached
 from ...data.limits import Unreadable, parse_json
 from ...data.readers.reader import Archive
 from ...envs.babyai import ACTIONS, Trajectory, demonstrate, level_id
-from ...envs.simulator import COLLECTING_SEEDS, FINAL_SEEDS
 
 # %% ../../../nbs/methods/babyai/data.ipynb #1b35ad39
 DEMONSTRATIONS_FORMAT = 1

@@ -20,13 +20,14 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 from ...base.files import write_atomic
+from ...base.seeds import FINAL_SEEDS
 from ...engine.method import Evaluation
 from ...envs.babyai import ACTIONS, Level, Trajectory, level_id, new_level
-from ...envs.policies import Observations, Policy
 from ...envs.rollouts import roll_out
-from ...envs.simulator import FINAL_SEEDS
 from .data import bag_of_words
 from .model import Network, StepRows, latest_frames
+from ...policy.observations import Observations
+from ...policy.policy import PolicyFunction
 from ...runs.folder import RunFolder
 from ...runs.rates import rate_parts
 from ...runs.rollouts import Rollouts
@@ -37,7 +38,7 @@ def greedy_policy(
     vocabulary: Sequence[str],
     lesion: bool = False,
     missions: Mapping[int, str] | None = None,
-) -> Policy:
+) -> PolicyFunction:
     """Takes the likeliest action. `missions` replaces each seed's own mission."""
 
     def likeliest(episodes: Sequence[Trajectory]) -> list[int]:

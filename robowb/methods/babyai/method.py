@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput
+from ...base.seeds import FINAL_SEEDS
 from ...base.settings import find_data
 from ...base.values import at_least
 from ...data.rng import epoch_order
@@ -23,7 +24,6 @@ from ...engine.dataloader import to_device
 from ...engine.loss_terms import Total
 from ...engine.method import Evaluation, PresetMethod, Step
 from ...envs.babyai import level_id
-from ...envs.simulator import FINAL_SEEDS
 from .data import CARDINALITIES, Demonstrations, collect
 from robowb.methods.babyai.evaluate import (
     control_validation,

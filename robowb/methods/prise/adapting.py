@@ -24,8 +24,8 @@ from ...base.values import at_least, listed_names, some
 from ...engine.loss_terms import Term
 from ...engine.method import Evaluation, PresetMethod, Step
 from ...engine.options import Options
-from ...experiment.load import load_model
 from ...experiment.method_store import restore_method
+from ...experiment.rebuild import load_model
 from .bpe import GAP, Vocabulary, end_to_end
 from robowb.methods.prise.config import (
     ADAPTING,

@@ -24,6 +24,7 @@ from ...envs.simulator import Simulator
 from .config import Shapes
 from .data import Steps, TaskEpisodes
 from .model import SkillPolicy
+from ...policy.policy import Policy
 from ...runs.rollouts import Rollouts
 
 # %% ../../../nbs/methods/prise/evaluate.ipynb #cb92a631
@@ -82,11 +83,11 @@ def eval_env(
 def _player(model: SkillPolicy, task: str, arm: str, cameras: Mapping[str, str]) -> Any:
     act = model.actor(task, arm)
 
-    def play(batch: Any) -> Tensor:
+    def play(batch: Any) -> Any:
         batch["images"] = {own: batch["images"][drawn] for own, drawn in cameras.items()}
         return act(batch)
 
-    return play
+    return Policy(play)
 
 
 def pooled(played: Sequence[Rollouts], name: str) -> Rollouts:

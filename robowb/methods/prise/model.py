@@ -31,6 +31,7 @@ from robowb.methods.prise.networks import (
     orthogonal,
     perceptron,
 )
+from ...policy.policy import Policy
 
 # %% ../../../nbs/methods/prise/model.ipynb #06e4f8cd
 class TokenHead(nn.Module):
@@ -192,10 +193,8 @@ class SkillPolicy(nn.Module):
         codes = next_codes(head, z, [{} for _ in z])
         return self.actions.restore(head.decoder(z + self.skills.codebook[codes]))
 
-    def actor(
-        self, task: str | None = None, arm: str | None = None
-    ) -> Callable[[Mapping[str, Any]], Tensor]:
-        """A policy for `roll_out`. All its state is in each episode's `memory`."""
+    def actor(self, task: str | None = None, arm: str | None = None) -> Policy:
+        """A policy for `roll_out` or a robot. All its state is in each episode's `memory`."""
         head = self.head(task, arm)
         embed = self._embedder()
         observer = self.observer(head)
@@ -215,4 +214,4 @@ class SkillPolicy(nn.Module):
             latent = z + self.skills.codebook[next_codes(head, z, batch["memory"])]
             return self.actions.restore(head.decoder.sample(latent, batch["rng"]))
 
-        return act
+        return Policy(act, device=self.actions.scale.device)

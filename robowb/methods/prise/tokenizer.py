@@ -33,9 +33,9 @@ from ...data.video import encode
 from ...engine.dataloader import to_device
 from ...engine.method_data import PreparedMethod
 from ...envs.collect import recorded_simulator
-from ...experiment.load import load_model
 from ...experiment.method_store import restore_method
 from ...experiment.migration import rules_of, since_first_release
+from ...experiment.rebuild import load_model
 from .bpe import GAP, Ints, Vocabulary
 from .config import ADAPTING, AMOUNTS
 from .data import Steps

@@ -20,7 +20,6 @@ from ...base.errors import BadInput
 from ...engine.dataloader import to_device
 from ...engine.method import Evaluation
 from ...envs.collect import simulator_cameras
-from ...envs.policies import Observations
 from ...envs.registry import simulator
 from ...envs.rollouts import roll_out
 from ...envs.simulator import Simulator
@@ -29,6 +28,8 @@ from .config import SLOTS
 from .data import SourceSamples
 from .model import PolicyNetwork
 from .sources import Source
+from ...policy.observations import Observations
+from ...policy.policy import Policy
 
 # %% ../../../nbs/methods/vla/evaluate.ipynb #5cad8742
 _AT_ONCE = 32
@@ -186,7 +187,7 @@ def _player(
     env: Simulator,
     delay: float = 0.0,
     told: Callable[[int], str] | None = None,
-) -> Callable[[Observations], Tensor]:
+) -> Policy:
     actor = policy.actor(source.opened.name)
     cameras = simulator_cameras(env, source.episodes.cameras, _CAMERA_CHOICE)
     task = actor._embodiment.robot.task
@@ -203,7 +204,7 @@ def _player(
             return followed(env.body, batch["state"][:, -1], actions, source.fps or 0)
         return actions
 
-    return play
+    return Policy(play)
 
 
 def eval_env_name(source: str, kind: str) -> str:

@@ -22,12 +22,13 @@ from ...base.values import at_least, convert
 from ...data.columns import statistics_of
 from ...data.images import given_pictures
 from ...data.normalizer import Normalizer
-from ...envs.policies import Observations
 from .backbone import Backbone, LoadedVLM
 from .config import SLOTS, STATE, PolicyConfig, Robot
 from .data import Support, spatial_distance
 from .networks import FastPath, Flow, Inputs, Regression, SlowPath
 from .sources import Source, in_slots, padded
+from ...policy.observations import Observations
+from ...policy.policy import Policy
 
 # %% ../../../nbs/methods/vla/model.ipynb #3c422e82
 def _checksums(tasks: Sequence[str]) -> Tensor:
@@ -287,7 +288,7 @@ class _Latents(NamedTuple):
     tasks: list[str]
 
 
-class Actor:
+class Actor(Policy):
     """Drives one robot, or a batch of identical ones. `PolicyNetwork.actor` makes it.
 
     An observation is a dict, as a simulator gives it: `images` has each camera's uint8 image of
@@ -303,6 +304,7 @@ class Actor:
         background: bool,
         n_action_steps: int | None,
     ) -> None:
+        super().__init__()
         self._policy = policy
         self._embodiment = embodiment
         design = policy.design
@@ -318,12 +320,13 @@ class Actor:
         self._pending: Future[_Latents] | None = None
         self.reset()
 
-    def reset(self) -> None:
-        """Forget the episode. Call it before each new one."""
+    def reset(self, seed: int | None = None) -> None:
+        """Begin a new episode. With a `seed`, its noise is as in `roll_out`'s of that seed."""
+        super().reset(seed)
+        self._is_seeded = seed is not None
         self._abandon()
         self._latents: _Latents | None = None
         self._step = 0
-        self._planned = collections.deque[NDArray[np.float32]]()
         #: The age in seconds of the tokens from which the last chunk was planned.
         self.age = 0.0
 
@@ -388,12 +391,16 @@ class Actor:
     def select_action(self, observation: Mapping[str, Any], noise: Any = None) -> NDArray[Any]:
         """The action of this control step: `(A,)`, or for a batch of observations `(B, A)`."""
         batch = self._embodiment.batch(observation)
+        planned = self.episode.planned
         if self._latents and self._latents.tasks != batch["task"]:
-            self._planned.clear()
-        if not self._planned:
-            self._planned.extend(self._plan(batch, noise).swapaxes(0, 1)[: self._executed])
+            planned.clear()
+        if not planned:
+            if noise is None and self._is_seeded:
+                shape = self._policy.design.chunk_size, self._embodiment.robot.action_width
+                noise = self.episode.rng.standard_normal((len(batch["task"]), *shape), np.float32)
+            planned.extend(self._plan(batch, noise).swapaxes(0, 1)[: self._executed])
         self._step = self._step + 1
-        action = self._planned.popleft()
+        action: NDArray[Any] = planned.popleft()
         return action[0] if self._is_single(observation) else action
 
     @torch.no_grad()

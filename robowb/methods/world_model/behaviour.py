@@ -20,7 +20,7 @@ from ...analysis.groups import Groups
 from ...base.display import Plot, Shown, figure_html, literal, panels, paragraph, picture, video
 from ...envs.simulator import Floats
 from ...envs.two_room import SIDE, TwoRoom
-from ...experiment.load import load_model
+from ...experiment.rebuild import load_model
 from .tables import played_pairs
 
 # %% ../../../nbs/methods/world_model/behaviour.ipynb #78162b34

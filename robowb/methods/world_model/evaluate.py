@@ -25,16 +25,17 @@ from ...base.progress import Progress, note
 from ...base.values import convert
 from ...data.windows import Windows
 from ...engine.method import Evaluation
-from ...envs.policies import Observations, Policy
 from ...envs.rollouts import roll_out
 from ...envs.simulator import Simulator
 from .data import GoalPairs
 from .model import LeWM
 from .planning import Report
+from ...policy.observations import Observations
+from ...policy.policy import Policy, PolicyFunction
 from ...runs.rollouts import Rollouts
 
 # %% ../../../nbs/methods/world_model/evaluate.ipynb #7c7a2cb2
-class Planner:
+class Planner(Policy):
     """Episode `n` of a `roll_out` heads for `goals[n]`, as the simulator's first camera sees it.
 
     Args:
@@ -68,6 +69,7 @@ class Planner:
                 f"goals has the shape {list(goals.shape)}. Give a picture for each episode: "
                 "(episodes, height, width, 3)."
             )
+        super().__init__()
         self._model = model
         self._goals = goals
         self._starts = starts
@@ -122,7 +124,7 @@ def _reporter(evaluation: Evaluation) -> Report:
     return report
 
 
-def _replaying(env: Simulator, pairs: GoalPairs) -> Policy:
+def _replaying(env: Simulator, pairs: GoalPairs) -> PolicyFunction:
     """A policy that replays the recorded actions, and then repeats the last one."""
 
     def recorded(batch: Observations) -> Any:
@@ -146,7 +148,7 @@ def roll_out_pairs(
 ) -> Rollouts:
     """Run each model's planner on the pairs, and save the videos' goal images in `goals/`."""
     starts, goals = pairs.pictures.swapaxes(0, 1)
-    policies: dict[str, Policy] = {
+    policies: dict[str, PolicyFunction] = {
         name: Planner(model, goals, starts=starts, execute=execute, progress=_reporter(evaluation))
         for name, model in models.items()
     }
