@@ -42,7 +42,8 @@ def open_inputs(path: str, inputs: Inputs, **chosen: Any) -> Episodes:
             chosen[name] = []
     episodes = open_dataset(path, **chosen)
     if chosen.get("cameras") is None and episodes.depth_units:
-        episodes = open_dataset(path, **chosen | {"cameras": colour_cameras(episodes)})
+        chosen["cameras"] = colour_cameras(episodes)
+        episodes = open_dataset(path, **chosen)
     if not (episodes.cameras or episodes.has("state")):
         raise BadInput(
             f"With inputs={inputs!r}, {shown(episodes.path)} gives the policy nothing to see. "

@@ -25,6 +25,8 @@ class StateEncoder(nn.Module):
 
     #: A change from one step to the next is small beside the state's own spread.
     CHANGE_GAIN = 5.0
+    angles: Tensor
+    others: Tensor
 
     def __init__(
         self, scale: Normalizer, history: int, angles: Sequence[int], noise: float, width: int
@@ -215,7 +217,7 @@ class ChunkPolicy(nn.Module):
 
     def context(self, batch: Mapping[str, Any]) -> Tensor:
         """The observations as one vector, `(B, width)`."""
-        parts = [self.state(batch["state"])] if self.state else []
+        parts: list[Tensor] = [self.state(batch["state"])] if self.state else []
         for name, encoder in zip(self.camera_names, self.cameras, strict=True):
             parts.append(encoder(self.augment(batch["images"][name])))
         if self.tasks:
