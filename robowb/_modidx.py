@@ -2404,6 +2404,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'robowb.envs.matching._Refused.__len__': ( 'envs/matching.html#_refused.__len__',
                                                                                  'robowb/envs/matching.py'),
                                       'robowb.envs.matching._cameras': ('envs/matching.html#_cameras', 'robowb/envs/matching.py'),
+                                      'robowb.envs.matching._check_actions': ( 'envs/matching.html#_check_actions',
+                                                                               'robowb/envs/matching.py'),
                                       'robowb.envs.matching._check_rate': ('envs/matching.html#_check_rate', 'robowb/envs/matching.py'),
                                       'robowb.envs.matching._drawing_for': ('envs/matching.html#_drawing_for', 'robowb/envs/matching.py'),
                                       'robowb.envs.matching._guarded': ('envs/matching.html#_guarded', 'robowb/envs/matching.py'),

@@ -77,6 +77,21 @@ class Flattened(Imitation):
         return nn.Sequential(Scaled(), nn.Flatten(), nn.Linear(2 * 3 * 16 * 16, self.width))
 
 
+class Decayed(Imitation):
+    def loss(self, model, batch, step):
+        size = model.head.embed.weight.square().sum()
+        return super().loss(model, batch, step) | {"size": robowb.Term(size)}
+
+
+def test_an_added_loss_term_is_minimised_in_a_run_shorter_than_the_usual_warm_up():
+    fields = ROOM | {"inputs": "state", "episodes": 4, "eval_episodes": 0}
+    usual, decayed = (
+        robowb.fit(cls(**fields), steps=20, **QUICK).load().head.embed.weight.norm()
+        for cls in (Imitation, Decayed)
+    )
+    assert decayed < 0.9 * usual
+
+
 class Scaled(nn.Module):
     def forward(self, images):
         return images / 255

@@ -135,6 +135,7 @@ class Elsewhere(Chunks):
     [
         ("two_room", {"size": 8}, "recorded at 16x16, and two_room draws pixels at 8x8"),
         ("two_room", {"cameras": []}, "the cameras pixels, and two_room draws none"),
+        ("pusht", {}, "actions go from -1 to 1, and those of pusht from 0 to 512"),
         ("tabletop", {"cameras": "overhead"}, "actions have 2 dimensions, and those of tabletop"),
     ],
 )
@@ -142,6 +143,15 @@ def test_a_simulator_that_does_not_fit_is_refused_before_the_first_step(env, opt
     with pytest.raises(robowb.BadInput, match=advice):
         robowb.fit(Elsewhere(env=env, options=options), out="run", **QUICK)
     assert not robowb.Run("run").rows("train")
+
+
+def test_target_positions_are_refused_in_a_simulator_of_velocities():
+    demonstrated = robowb.collect(robowb.make_env("pusht", cameras=[]), 1, workers=0)
+    (spec,) = robowb.Windows(demonstrated).policy_specs()
+    policy = TrainedPolicy(lambda _, batch: batch["state"], nn.Identity(), spec)
+    for env in ("two_room", robowb.make_env("pusht", actions="relative")):
+        with pytest.raises(robowb.BadInput, match=r"actions go from \d+.* from -1 to 1"):
+            robowb.roll_out(env, policy)
 
 
 def test_another_rate_or_state_is_refused_with_both_sides():
@@ -195,7 +205,7 @@ def test_a_slip_in_an_observation_is_named_and_leaves_the_episode_as_it_was():
         ),
         ({"images": {"pixels": frame / 255}}, "RGB as uint8"),
         ({"images": {"pixels": frame[None]}}, "Give one frame"),
-        ({"images": frame}, "An observation is a dict"),
+        ({"images": frame}, "Its images are a dict too"),
         ({"state": [1, 2, 3]}, r"takes 2 numbers as 'state'.* state \(3\)"),
         ({"state": [1, np.nan]}, "not finite"),
     ]:

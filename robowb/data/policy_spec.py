@@ -69,6 +69,8 @@ class PolicySpec:
     chunk: int
     action_offset: int
     relative: list[int | None] | None
+    #: The 1st and the 99th percentile of each dimension of the recorded actions.
+    action_range: list[list[float]]
     fps: float | None
     #: The data's first instruction, and whether it has no other.
     task: str

@@ -40,7 +40,7 @@ def choose_anchors(relative: Any, state: Vector | None, action: Vector | None) -
         raise BadInput(
             f"relative is {relative!r:.60}, the action has {len(action.labels)} dimensions, and "
             f"the state {len(state.labels)}. For each of the action's, list the dimension of the "
-            "state to subtract, or None to keep it absolute, as in relative=[0, 1, None]."
+            "state to subtract, counted from 0, or None to keep it absolute."
         )
     return anchors
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.files import digest
-from ..base.progress import shown
+from ..base.progress import note_once, shown
 from ..base.values import at_least, convert, several
 from .columns import Statistics, Vector, candidates, name_list, statistics_of
 from .dataset import Episodes, colour_cameras
@@ -250,7 +250,13 @@ class Windows(Sampled):
         now = np.arange(0, len(state), 1 + len(state) * len(self._acted) // _MOST_OFFSETS)[:, None]
         later = np.clip(now + self._acted, 0, len(state) - 1)
         inside = (later == now + self._acted) & (episode[later] == episode[now])
-        return statistics_of((action[later] - origin(state[now], self._anchors))[inside])
+        found = statistics_of((action[later] - origin(state[now], self._anchors))[inside])
+        if (found.std > 3 * training.statistics("action").std).any():
+            note_once(
+                f"Warning: the actions of {shown(training.path)} vary far more relative to the "
+                "state than by themselves. If they are not target positions, leave out relative."
+            )
+        return found
 
     @property
     def normalizers(self) -> dict[str, Normalizer]:
@@ -453,6 +459,7 @@ class Windows(Sampled):
         episodes = self.episodes
         vectors = {k: self._vector_spec(v, scales.get(k)) for k, v in self._vectors.items()}
         tasks, _ = episodes.row_instructions()
+        actions = episodes.statistics("action") if "action" in vectors else None
         return PolicySpec(
             cameras={
                 name: CameraSpec(
@@ -469,6 +476,7 @@ class Windows(Sampled):
             **{name: self._settings[name] for name in ("history", "future", "stride", "chunk")},
             action_offset=self._settings.get("action_offset", 0),
             relative=self._anchors,
+            action_range=[actions.q01.tolist(), actions.q99.tolist()] if actions else [],
             fps=episodes.fps,
             task=tasks[0],
             has_one_task=len(tasks) == 1,

@@ -77,6 +77,25 @@ def _check_rate(spec: PolicySpec, env: Simulator) -> None:
         )
 
 
+def _check_actions(spec: PolicySpec, env: Simulator) -> None:
+    """Recorded actions may exceed the space, which clips them, but not be of another kind."""
+    low, high = (np.ravel(bound).astype(float) for bound in action_bounds(env.action_space))
+    least, most = np.array(spec.action_range)
+    remedy = "Choose a simulator that fits, or the columns with open_dataset(action=...)."
+    if len(least) != len(low):
+        raise BadInput(
+            f"The data's actions have {len(least)} dimensions, and those of {env.name} have "
+            f"{len(low)}. {remedy}"
+        )
+    are_outside = (least > high) | (most < low)
+    are_tiny = (most - least < (high - low) / 100) & ((least < low) | (most > high))
+    if are_outside.all() or are_tiny.all():
+        raise BadInput(
+            f"The data's actions go from {least.min():.3g} to {most.max():.3g}, and those of "
+            f"{env.name} from {low.min():.3g} to {high.max():.3g}. {remedy}"
+        )
+
+
 class _InSimulator(Policy):
     """A trained policy that takes one simulator's names, and gives actions of its space."""
 
@@ -87,12 +106,7 @@ class _InSimulator(Policy):
         self._space = env.action_space
         self._cameras = _cameras(spec, env) if "images" in policy.uses else {}
         _check_rate(spec, env)
-        width = len(spec.action.labels) if spec.action else 0
-        if width != (own := math.prod(self._space.shape or ())):
-            raise BadInput(
-                f"The data's actions have {width} dimensions, and those of {env.name} have {own}. "
-                "Choose a simulator that fits, or the columns with open_dataset(action=...)."
-            )
+        _check_actions(spec, env)
         vectors = dict(spec.columns) if "columns" in policy.uses else {}
         vectors |= {"state": spec.state} if spec.state and "state" in policy.uses else {}
         parts: Any = env.observation_space
@@ -108,8 +122,8 @@ class _InSimulator(Policy):
                 vector_from(self._renamed(blank), name, vector)
             except BadInput as error:
                 raise BadInput(
-                    f"{env.name} does not fit the data. {error} Choose a simulator that fits, or "
-                    "the columns with open_dataset(state=...)."
+                    f"{env.name} does not fit the data. {str(error).rpartition('. ')[0]}. Choose "
+                    "a simulator that fits, or the columns with open_dataset(state=...)."
                 ) from None
 
     def _renamed(self, batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -149,7 +149,7 @@ def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
         if not callable(function):
             raise BadInput(
                 f"A policy is a function from a batch to actions, and {function!r:.60} is not. "
-                "Without a policy, only the controls play."
+                "For a run, give robowb.load_policy(run). Without a policy, only the controls play."
             )
     return policies
 

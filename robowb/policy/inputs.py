@@ -54,7 +54,8 @@ def vector_from(observed: Mapping[str, Any], name: str, vector: VectorSpec) -> T
     given = [f"{k} ({v.shape[2]})" for k, v in observed.items() if getattr(v, "ndim", 0) == 3]
     raise BadInput(
         f"The policy takes {width} numbers as {name!r}, which its data had in {columns}. The "
-        f"observation has {', '.join(sorted(given)) or 'no numbers'}."
+        f"observation has {', '.join(sorted(given)) or 'no numbers'}. Give all {width} as "
+        f"{name!r}, in the data's order."
     )
 
 # %% ../../nbs/policy/inputs.ipynb #22807d52
@@ -62,7 +63,8 @@ def _images(offered: Mapping[str, Tensor], name: str, camera: CameraSpec, steps:
     if (found := camera_among(name, camera, offered)) is None:
         raise BadInput(
             f"The policy was trained with the camera {name!r}, and the observation's images have "
-            f"{', '.join(map(repr, offered)) or 'none'}. Give its frame under that name."
+            f"{', '.join(map(repr, offered)) or 'none'}. Give its frame as "
+            f"observation['images'][{name!r}]."
         )
     frames = offered[found][:, steps].cpu()
     if camera.is_depth:

@@ -42,13 +42,13 @@ def _image(camera: str, given: Any) -> NDArray[Any]:
 
 def _copied(observation: Any) -> dict[str, Any]:
     """An observation in the form that a simulator gives. What is not numbers is left out."""
-    if not isinstance(observation, Mapping) or not isinstance(
-        observation.get("images", {}), Mapping
-    ):
-        raise BadInput(
-            'An observation is a dict, such as {"images": {"top": frame}, "state": numbers, '
-            f'"task": text}}, and this is {observation!r:.60}.'
-        )
+    if isinstance(observation, Observations):
+        raise BadInput("select_action takes one observation. Give roll_out the policy itself.")
+    form = 'An observation is a dict, such as {"images": {"top": frame}, "state": numbers}'
+    if not isinstance(observation, Mapping):
+        raise BadInput(f"{form}, and this is a {type(observation).__name__}.")
+    if not isinstance(observation.get("images", {}), Mapping):
+        raise BadInput(f"{form}. Its images are a dict too, with a frame for each camera's name.")
     copied: dict[str, Any] = {
         "images": {name: _image(name, own) for name, own in observation.get("images", {}).items()},
         "task": convert("task", observation.get("task") or "", str),

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput, refuse_any
-from ...base.progress import note, shown
+from ...base.progress import note_once, shown
 from ...base.values import at_least
 from ...data.augment import Augment
 from ...data.dataset import Episodes
 from ...data.windows import Sampled, Windows
+from ...engine.loss_terms import Term
 from ...engine.method import Evaluation, PresetMethod, Step
 from ...envs.registry import simulator
 from ...envs.rollouts import roll_out
@@ -47,9 +48,9 @@ _EVERY_PRESET = {"schedule": "cosine", "ema": 0.999}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {"width": 32, "layers": 1, "size": 32, "steps": 10, "batch_size": 16, "lr": 2e-3}
     | {"eval_episodes": 2, "curve_episodes": 2, "eval_every": 5, "threads": 1},
-    "cpu": {"size": 64, "steps": 6000, "batch_size": 256, "lr": 2e-3, "warmup": 200, "threads": 1},
+    "cpu": {"size": 64, "steps": 6000, "batch_size": 256, "lr": 2e-3, "threads": 1},
     "reference": {"width": 512, "layers": 6, "encoder": "resnet", "steps": 100_000, "lr": 3e-4}
-    | {"batch_size": 256, "shards": 8, "warmup": 1000, "precision": "bf16"},
+    | {"batch_size": 256, "shards": 8, "precision": "bf16"},
 }
 _COLLECTED = {"smoke": 4, "cpu": 200, "reference": 1000}
 # Noise on the state helps a small dataset. In a large one, finding neighbours takes too long.
@@ -114,6 +115,10 @@ class Imitation(PresetMethod):
         at_least(8, size=self.size)
         refuse_any(
             (self.dropout >= 1, f"dropout is {self.dropout}, but must be below 1."),
+            (
+                self.relative and self.inputs == "images",
+                "relative subtracts the state from the actions, so set inputs to both.",
+            ),
             (self.jitter > 1, f"jitter is {self.jitter}, but must be at most 1."),
             (
                 self.execute > self.chunk,
@@ -152,13 +157,21 @@ class Imitation(PresetMethod):
         dataset = self._open()
         self.training, self.held_out = split(dataset, self.episodes if self.data else None)
         self._env = simulator_for(dataset, self.env, self.env_options or {})
+        if not self._env and self.env_options:
+            raise BadInput("env_options are for a simulator, and none is known. Name one as env.")
         if not self._env and self.for_training:
-            note(f"No simulator is known for {shown(dataset.path)}. To play rollouts, give env.")
+            note_once(
+                f"No simulator is known for {shown(dataset.path)}. To play rollouts, give env."
+            )
         width = len(dataset.vector("state").labels) if dataset.has("state") else 0
         has_block = self._is_collected_pusht and not self.state and width == 5
         angles = [4] * has_block if self.angles is None else self.angles
         if not set(angles) <= set(range(width)):
             raise BadInput(f"angles is {angles}, and the state has {width} dimensions, from 0 on.")
+        if angles and (most := abs(dataset.values("state")[:, angles]).max()) > 50:
+            note_once(
+                f"Warning: angles must be in radians, and those of {angles} reach {most:.0f}."
+            )
         return {"angles": angles, "tasks": sorted(self.training.row_instructions()[0])}
 
     def train_data(self) -> Sampled:
@@ -221,15 +234,14 @@ class Imitation(PresetMethod):
     # Training
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The preset's options, with a warm-up of at most a tenth of the steps."""
+        """The preset's options, with a warm-up of 200 steps, or a tenth of a short run."""
         options = super().defaults(given)
-        steps = given.get("steps", options["steps"])
-        return options | {"warmup": min(options.get("warmup", 0), steps // 10)}
+        return options | {"warmup": min(200, given.get("steps", options["steps"]) // 10)}
 
     def build_optimizer(self, model: ChunkPolicy, lr: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr, weight_decay=self.weight_decay, fused=True)
 
-    def loss(self, model: ChunkPolicy, batch: dict[str, Any], step: Step) -> Tensor:
+    def loss(self, model: ChunkPolicy, batch: dict[str, Any], step: Step) -> dict[str, Term]:
         if "neighbours" in batch:
             noise = self._state_noise * state_noise(batch["neighbours"])
             batch = batch | {"state": batch["state"] + noise}
@@ -237,7 +249,7 @@ class Imitation(PresetMethod):
         given = model.context(batch), batch["action"], batch["action_valid"]
         context, actions, valid = (torch.cat([own] * self.draws) for own in given)
         errors: Tensor = model.head.errors(context, actions)
-        return (errors.mean(2) * valid).mean()
+        return {"error": Term((errors.mean(2) * valid).mean())}
 
     # Acting
 
