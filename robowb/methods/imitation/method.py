@@ -64,7 +64,7 @@ class Imitation(PresetMethod):
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The contract covers the data by its content, and how a policy acts never changes its weights.
     outside_contract = (
-        *("preset", "data", "env", "env_options", "episodes", "execute", "ensemble"),
+        *("preset", "data", "env", "env_options", "execute", "ensemble"),
         *("sampling_steps", "eval_episodes", "curve_episodes"),
     )
 
