@@ -1,8 +1,10 @@
 """Three of the kills of `make chaos`."""
 
+import pytest
 from chaos import MOMENTS, VICTIMS, Kill, chaos, plan
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_three_times_ends_on_the_unbroken_runs_bits(tmp_path):
     kills = [
         Kill("rank", "training", nproc=2, chance=0.3015),

@@ -140,3 +140,12 @@ def test_the_benchmarks_file_runs_on_a_zarr_and_a_plain_gym_loop_gets_the_same_s
     cli("report", "run", "--out", "report.html")
     page = Path("report.html").read_text()
     assert all(part in page for part in ("mean_max_reward", "do nothing", "<video", "action error"))
+
+
+@pytest.mark.parametrize(
+    "options, anchors", [({"max_steps": 400}, [0, 1]), ({"actions": "relative"}, None)]
+)
+def test_collected_pusht_has_relative_actions_unless_they_are_relative_already(options, anchors):
+    method = smoke(env_options=options, episodes=2, state_noise=0)
+    method.resolve({})
+    assert method.train_data().policy_specs()[0].relative == anchors

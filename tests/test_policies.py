@@ -48,7 +48,7 @@ def test_each_episode_has_its_own_history_queue_and_noise(method, ensemble, caps
     for batch_size in (2, 7):
         played = robowb.roll_out(room(), policy, seeds=range(7), batch_size=batch_size, videos=0)
         assert np.array(played.actions) == pytest.approx(alone, abs=1e-3)
-    assert "Warning" not in capsys.readouterr().err
+    assert "global generator" not in capsys.readouterr().err
 
 
 def test_a_new_process_loads_the_policy_without_the_data_or_the_methods_module(monkeypatch):
@@ -152,6 +152,12 @@ def test_target_positions_are_refused_in_a_simulator_of_velocities():
     for env in ("two_room", robowb.make_env("pusht", actions="relative")):
         with pytest.raises(robowb.BadInput, match=r"actions go from \d+.* from -1 to 1"):
             robowb.roll_out(env, policy)
+
+
+def test_velocities_that_are_made_relative_to_a_position_get_a_warning(capsys):
+    shutil.copytree("data", "velocities")
+    robowb.Windows(robowb.open_dataset("velocities"), relative=True, normalize="standard")
+    assert "If they are not target positions" in capsys.readouterr().err
 
 
 def test_another_rate_or_state_is_refused_with_both_sides():

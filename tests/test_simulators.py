@@ -30,7 +30,9 @@ def test_gymnasiums_checker_passes(name, options):
         check_env(robowb.make_env(name, **options))
     # They are not in Gymnasium's registry, and PushT's actions are pixels.
     harmless = ["not having a spec", *["normalized space"] * (name == "pusht")]
-    assert not [w.message for w in warned if not any(part in str(w.message) for part in harmless)]
+    # The garbage collector may warn at any time of what an earlier test has left.
+    said = [str(w.message) for w in warned if w.category is not ResourceWarning]
+    assert not [text for text in said if not any(part in text for part in harmless)]
 
 
 @pytest.mark.parametrize(("name", "options"), SIMULATORS)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from commands import PAPERMILL, ROOT, call, cli, outputs
 
 import robowb
@@ -31,6 +32,7 @@ def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(m
     assert ((center - 112).abs() < 30).all() and not Path("empty").exists()
 
 
+@pytest.mark.exhaustive
 def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():
     call(PAPERMILL, ROOT / "nbs/tutorials/seeds_to_figure.ipynb", "out.ipynb")
     (gap,) = robowb.compare("papermill_runs/widths/sweep").improvement().to_dict("records")

@@ -7,6 +7,7 @@ __all__ = ['USUAL_ENSEMBLE', 'choose_spec', 'TrainedPolicy']
 
 # %% ../../nbs/policy/trained.ipynb #4ee59bbf
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -167,7 +168,8 @@ class TrainedPolicy(Policy):
     @property
     def device(self) -> torch.device:
         """Where the model is."""
-        return next(iter(self.model.state_dict().values()), torch.zeros(())).device
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next(tensors, torch.zeros(())).device
 
     def _try(self) -> None:
         episodes = [_made_up(self.spec, number, self.history) for number in range(2)]

@@ -76,7 +76,8 @@ def greedy_policy(
 
 def _metrics(rollouts: Rollouts) -> dict[str, float]:
     """The rollout metrics, plus each policy's episode count under the original's key."""
-    metrics = rollouts.metrics
+    # The only reward comes at the end, so the best one is the return.
+    metrics = {k: v for k, v in rollouts.metrics.items() if "mean_max_reward" not in k}
     count = "_success_episodes"
     return metrics | {
         f"{name.removesuffix(count)}_episodes": value

@@ -142,7 +142,9 @@ class Imitation(PresetMethod):
         return collect_inputs(env, self.episodes or _COLLECTED[self.preset], inputs, **chosen)
 
     def _windows(self, episodes: Episodes) -> Windows:
-        is_position = self._is_collected_pusht and self.inputs != "images" and not self.env_options
+        is_usual = self._is_collected_pusht and not (self.state or self.action)
+        is_absolute = (self.env_options or {}).get("actions") != "relative"
+        is_position = is_usual and is_absolute and episodes.has("state")
         return Windows(
             episodes,
             history=self.history,
