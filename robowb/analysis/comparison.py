@@ -36,7 +36,7 @@ from robowb.analysis.comparison_tables import (
     to_markdown,
 )
 from .curves import group_style, plot_groups, series, worth_plotting
-from .statistics import FEWEST_SEEDS, mean_interval
+from .statistics import FEWEST_SEEDS
 from robowb.base.display import (
     GREY,
     Plot,
@@ -54,7 +54,7 @@ from ..base.progress import note
 from ..base.settings import settings
 from ..base.values import listed_names, some
 from ..runs.metrics import headline_first
-from ..runs.rates import fold_rates, rate_parts
+from ..runs.rates import fold_rates, mean_interval, rate_parts
 
 # %% ../../nbs/analysis/comparison.ipynb #a3287995
 _COLUMNS = ("run", "group", "state", "step", "note", "metric", "value", "kind")

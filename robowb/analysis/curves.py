@@ -20,12 +20,12 @@ from matplotlib.lines import Line2D
 
 from .groups import Groups, distinct
 from .logs import read_metrics
-from .statistics import FEWEST_SEEDS, t_factor
+from .statistics import FEWEST_SEEDS
 from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
 from ..base.errors import check_names
 from ..runs.folder import RunFolder
 from ..runs.metrics import PHASE_KEYS, ROW_KEYS, TIMING_KEYS, is_learning_rate
-from ..runs.rates import CONTROLS, is_rate, names_a_rate, rate_parts
+from ..runs.rates import CONTROLS, is_rate, names_a_rate, rate_parts, t_factor
 
 # %% ../../nbs/analysis/curves.ipynb #fff9bf39
 CURVE_KINDS = ("train", "validation", "eval", "result")

@@ -6,6 +6,7 @@
 __all__ = ['CameraSpec', 'Part', 'VectorSpec', 'PolicySpec']
 
 # %% ../../nbs/data/policy_spec.ipynb #c44a667b
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -54,6 +55,11 @@ class VectorSpec:
             buffer.copy_(torch.tensor(values))
         return normalizer
 
+    @functools.cached_property
+    def scale(self) -> Normalizer:
+        """The same, made once: a policy applies it at every plan."""
+        return self.normalizer()
+
 
 @dataclass
 class PolicySpec:
@@ -79,6 +85,11 @@ class PolicySpec:
     encoder: str | None
     #: What a mixture adds to each sample: its `source`, and with padding the masks.
     constants: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def span(self) -> int:
+        """The steps from the oldest observation of a history to the newest, with both."""
+        return self.stride * (self.history - 1) + 1
 
     @property
     def state_width(self) -> int:

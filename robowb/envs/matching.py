@@ -102,7 +102,6 @@ class _InSimulator(Policy):
     def __init__(self, policy: TrainedPolicy, env: Simulator) -> None:
         super().__init__(policy, policy.history, "cpu")
         spec = policy.spec
-        self._policy = policy
         self._space = env.action_space
         self._cameras = _cameras(spec, env) if "images" in policy.uses else {}
         _check_rate(spec, env)
@@ -132,7 +131,7 @@ class _InSimulator(Policy):
 
     def __call__(self, batch: Observations) -> Any:
         images = {name: batch["images"][drawn] for name, drawn in self._cameras.items()}
-        chunks = self._policy(Observations(self._renamed(batch), images=images))
+        chunks = super().__call__(Observations(self._renamed(batch), images=images))
         chunks = chunks.reshape(*chunks.shape[:2], *(self._space.shape or ()))
         if isinstance(self._space, spaces.Box):
             return chunks

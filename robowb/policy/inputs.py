@@ -88,7 +88,7 @@ def _state(observed: Mapping[str, Any], vector: VectorSpec, steps: slice) -> Ten
     if not state.isfinite().all():
         raise BadInput("The observation's state is not finite. Check the robot's sensors.")
     placed = state.new_zeros(*state.shape[:2], vector.width)
-    placed[..., vector.places] = vector.normalizer()(state)
+    placed[..., vector.places] = vector.scale(state)
     return placed
 
 
@@ -109,7 +109,7 @@ def network_input(
 
     Of "images", "state", "columns" and "task", only those that are `wanted` are made.
     """
-    span = spec.stride * (spec.history - 1) + 1
+    span = spec.span
     count, shown = observed["observation_valid"].shape
     if shown < span:
         raise BadInput(

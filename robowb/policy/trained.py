@@ -142,7 +142,7 @@ class TrainedPolicy(Policy):
                 "A policy sees no future and returns actions, and the training windows have "
                 f"future={spec.future} and chunk={spec.chunk}."
             )
-        super().__init__(model, spec.stride * (spec.history - 1) + 1, "cpu")
+        super().__init__(model, spec.span, "cpu")
         self.model = model
         self.spec = spec
         self._action = spec.action
@@ -244,7 +244,7 @@ class TrainedPolicy(Policy):
         else:
             scaled = self._chunks(Observations(prepared))
         ahead = scaled[:, self._past :, self._action.places]
-        chunks = self._action.normalizer().restore(ahead).numpy()
+        chunks = self._action.scale.restore(ahead).numpy()
         if spec.relative and spec.state:
             state = vector_from(batch, "state", spec.state)[:, -1:].cpu().numpy()
             chunks = chunks + origin(state, spec.relative)

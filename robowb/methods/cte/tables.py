@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from ...analysis.groups import Groups, count_states, group_runs, latest_probes
-from ...analysis.statistics import mean_interval, mean_of, replicates, worst_seed
+from ...analysis.statistics import mean_of, replicates, worst_seed
 from ...base.display import Shown, paragraph, table
 from ...base.values import several
 from ...runs.folder import RunFolder
-from ...runs.rates import Interval, success_interval
+from ...runs.rates import Interval, mean_interval, success_interval
 
 # %% ../../../nbs/methods/cte/tables.ipynb #444e371c
 EFFECT_ROWS = {

@@ -15,7 +15,6 @@ from ...analysis.groups import Groups, count_states, group_runs
 from robowb.analysis.statistics import (
     RATE_NOTE,
     crashes_text,
-    mean_interval,
     mean_of,
     rate_among,
     replicates,
@@ -23,7 +22,7 @@ from robowb.analysis.statistics import (
 )
 from ...base.display import Shown, paragraph, table
 from ...runs.folder import RunFolder
-from ...runs.rates import CONTROLS, Interval, mean_text
+from ...runs.rates import CONTROLS, Interval, mean_interval, mean_text
 
 # %% ../../../nbs/methods/imitation/tables.ipynb #2ca77722
 type Results = Sequence[Mapping[str, Any]]

@@ -17,7 +17,6 @@ from ...analysis.groups import count_states, latest_probes
 from robowb.analysis.statistics import (
     RATE_NOTE,
     crashes_text,
-    mean_interval,
     mean_of,
     rate_among,
     replicates,
@@ -27,7 +26,7 @@ from ...base.display import Shown, paragraph, table
 from ...base.values import some
 from .vocabulary_store import ARM_WORDS, Adaptation, adaptations, lineages
 from ...runs.folder import RunFolder
-from ...runs.rates import Interval
+from ...runs.rates import Interval, mean_interval
 
 # %% ../../../nbs/methods/prise/tables.ipynb #cf3eb2e5
 NO_PRETRAINING = (

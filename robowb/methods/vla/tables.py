@@ -11,16 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...analysis.groups import Groups, count_states, group_runs, probes_of
-from robowb.analysis.statistics import (
-    RATE_NOTE,
-    crashes_text,
-    mean_interval,
-    rate,
-    replicates,
-    worst_seed,
-)
+from ...analysis.statistics import RATE_NOTE, crashes_text, rate, replicates, worst_seed
 from ...base.display import Shown, cell_text, paragraph, table
 from ...runs.folder import RunFolder
+from ...runs.rates import mean_interval
 
 # %% ../../../nbs/methods/vla/tables.ipynb #29bf8e6c
 NO_SIMULATOR = "There is no success to show: no source has a simulator, or no run has finished."
