@@ -256,8 +256,9 @@ def test_the_vla_and_prise_act_in_a_control_loop_as_in_roll_out(name):
     policy = robowb.load_policy(ROOT / "tests/stored/release-0.1/methods" / name)
     played = robowb.roll_out(room(size=16), policy, seeds=[3, 4], controls=False, videos=0)
     assert np.array(played.actions[1]) == pytest.approx(loop(policy, 4), abs=1e-4)
-    with pytest.raises(robowb.BadInput, match=r"Leave out .*ensemble"):
-        robowb.load_policy(ROOT / "tests/stored/release-0.1/methods" / name, ensemble=True)
+    for ensemble in (True, 0.0):
+        with pytest.raises(robowb.BadInput, match=r"Leave out .*ensemble"):
+            robowb.load_policy(ROOT / "tests/stored/release-0.1/methods" / name, ensemble=ensemble)
 
 
 class Climb(robowb.Method):

@@ -175,7 +175,8 @@ def load_model(run: RunFolder, step: int | str | None, live: Method | None) -> n
 # %% ../../nbs/experiment/rebuild.ipynb #a7155471
 def _actor(model: Any, robot: Any, execute: int | None, ensemble: Any) -> Policy:
     takes_chunks = "n_action_steps" in inspect.signature(model.actor).parameters
-    if ensemble not in (None, False) or (execute is not None and not takes_chunks):
+    is_ensembled = ensemble is not None and ensemble is not False
+    if is_ensembled or (execute is not None and not takes_chunks):
         lacks = "ensemble" if takes_chunks else "execute and ensemble"
         raise BadInput(f"This method's policy acts in a way of its own. Leave out {lacks}.")
     actor: Policy = model.actor(robot, **({"n_action_steps": execute} if takes_chunks else {}))
