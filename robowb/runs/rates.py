@@ -14,8 +14,6 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 # %% ../../nbs/runs/rates.ipynb #0e230716
 class Interval(NamedTuple):
     """An estimate with its 95% bounds. The bounds are NaN when there is too little to tell."""
@@ -96,10 +94,11 @@ def t_factor(freedom: float) -> float:
 def mean_interval(values: Sequence[float]) -> Interval:
     """Student's interval for the mean of independent values, such as a few runs' scores."""
     count = len(values)
-    mean = float(np.mean(values))
+    mean = float(sum(values) / count) if count else math.nan
     if count < 2:
         return Interval(mean, math.nan, math.nan)
-    half = t_factor(count - 1) * float(np.std(values, ddof=1)) / math.sqrt(count)
+    variance = sum((value - mean) * (value - mean) for value in values) / (count - 1)
+    half = t_factor(count - 1) * math.sqrt(variance / count)
     return Interval(mean, mean - half, mean + half)
 
 
@@ -108,14 +107,15 @@ def mean_over_episodes(values: Sequence[float]) -> tuple[Interval, float]:
     from scipy import special
 
     count = len(values)
-    mean = float(np.mean(values))
+    interval = mean_interval(values)
+    mean = interval.value
     if count < 2 or not math.isfinite(mean):
         return Interval(mean, math.nan, math.nan), math.nan
     error = statistics.stdev(values) / math.sqrt(count)
     # Without any spread, only the signs are evidence.
     signs = min(1.0, 2 * 0.5**count) if mean else 1.0
     p = 2 * float(special.stdtr(count - 1, -abs(mean) / error)) if error else signs
-    return mean_interval(values), p
+    return interval, p
 
 
 class PairedMean(NamedTuple):
