@@ -50,3 +50,26 @@ def scrambled(module: Any) -> Any:
         elif name.endswith("running_var"):
             buffer.uniform_(0.5, 2)
     return module.eval()
+
+
+def small_act() -> tuple[Any, Any, Any]:
+    """LeRobot's ACT with random weights, from PushT's states, and its two processors."""
+    from lerobot.configs.types import FeatureType, PolicyFeature
+    from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
+
+    inputs = {"observation.state": PolicyFeature(FeatureType.STATE, (2,))}
+    inputs["observation.environment_state"] = PolicyFeature(FeatureType.ENV, (3,))
+    sizes = {"dim_model": 16, "n_heads": 2, "dim_feedforward": 16, "n_encoder_layers": 1}
+    sizes |= {"n_vae_encoder_layers": 1, "chunk_size": 4, "n_action_steps": 4}
+    config = make_policy_config(
+        "act",
+        input_features=inputs,
+        output_features={"action": PolicyFeature(FeatureType.ACTION, (2,))},
+        device="cpu",
+        **sizes,
+    )
+    values = {"mean": 256.0, "std": 100.0, "min": 0.0, "max": 512.0}
+    positions = {name: np.full(2, value) for name, value in values.items()}
+    statistics = {"observation.state": positions, "action": positions}
+    before, after = make_pre_post_processors(config, dataset_stats=statistics)
+    return get_policy_class("act")(config).eval(), before, after

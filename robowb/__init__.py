@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Augment', 'BadInput', 'Comparison', 'Episodes', 'Evaluation', 'Gather', 'Method', 'Mixture', 'Normalizer', 'Policy',
            'PresetMethod', 'Rollouts', 'Run', 'RunFailed', 'Sampled', 'Step', 'Stopped', 'Term', 'Total', 'Windows',
-           'collect', 'compare', 'configure', 'fit', 'load_policy', 'make_env', 'open_dataset', 'plot_metrics',
-           'read_metrics', 'roll_out', 'sweep']
+           'collect', 'compare', 'configure', 'fit', 'load_policy', 'make_env', 'open_dataset', 'plot_actions',
+           'plot_metrics', 'read_metrics', 'roll_out', 'sweep']
 
 # %% ../nbs/public.ipynb #0d7386c4
 import importlib
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from robowb.envs.rollouts import roll_out
     from robowb.jobs.sweep import sweep
     from robowb.policy.policy import Policy
+    from robowb.policy.replay import plot_actions
     from robowb.runs.rollouts import Rollouts
 
 _all_ = [
@@ -59,6 +60,7 @@ _all_ = [
     "load_policy",
     "make_env",
     "open_dataset",
+    "plot_actions",
     "plot_metrics",
     "read_metrics",
     "roll_out",
@@ -68,6 +70,7 @@ _HOMES = {
     **dict.fromkeys(["Run", "configure", "fit", "load_policy", "plot_metrics"], "api"),
     **dict.fromkeys(["Comparison", "compare"], "analysis.comparison"),
     "read_metrics": "analysis.logs",
+    "plot_actions": "policy.replay",
     "sweep": "jobs.sweep",
     **dict.fromkeys(["BadInput", "RunFailed", "Stopped"], "base.errors"),
     **dict.fromkeys(["Evaluation", "Method", "PresetMethod", "Step"], "engine.method"),

@@ -252,7 +252,7 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
 
     steps=1000, batch_size=64 (the global batch), lr=1e-3, seed=0
     shards         micro-batches in each step; by default the first `nproc`
-    schedule       "constant", "cosine" or "linear", after `warmup` (0) steps
+    schedule       "constant", "cosine", "linear" or the method's "own", after `warmup` (0) steps
     lr_floor       0; the share of the peak rate that the schedule falls to
     clip           the largest gradient norm; none by default
     ema            the decay of an average of the weights, which is what is evaluated and loaded
@@ -298,13 +298,14 @@ def load_policy(
     *,
     robot: int | str | None = None,
     data: Any = None,
+    trust: bool = False,
 ) -> "Policy":
-    """A run's policy, for `roll_out` or for a control loop with `reset` and `select_action`.
+    """A policy, for `roll_out` or for a control loop with `reset` and `select_action`.
 
     It takes observations and gives actions in the robot's own units, and needs no dataset.
 
     Args:
-        source: a run, or its folder.
+        source: a run or its folder, an export, or the folder or Hub id of a LeRobot policy.
         step: a saved step or "best"; by default the latest.
         execute: the actions of a chunk that are played before the next is planned. By default
             as in the run's own evaluation, or else all.
@@ -312,11 +313,21 @@ def load_policy(
         device: where the network runs; by default the CPU.
         robot: which source of a mixture to act as. For the VLA a robot's name, for PRISE a task.
         data: as for `Run.load`.
+        trust: your consent to run the code that somebody else's run or export holds.
     """
-    from robowb.experiment.rebuild import policy_of
+    from robowb.experiment.policy_sources import policy_folder, policy_in_folder, policy_of_run
 
-    run = source if isinstance(source, Run) else Run(source)
-    return policy_of(run, step, run._live, data, execute, ensemble, device, robot)
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(
+            f"load_policy takes a run, a folder or a Hub id, and was given {type(source).__name__}."
+        )
+    trust = convert("trust", trust, bool)
+    if folder := policy_folder(source):
+        of_runs = {"step": step, "robot": robot, "data": data}
+        return policy_in_folder(folder, execute, ensemble, device, trust, **of_runs)
+    run = Run(source, trust=trust)
+    run._live = getattr(source, "_live", None)
+    return policy_of_run(run, step, run._live, data, execute, ensemble, device, robot)
 
 
 def plot_metrics(

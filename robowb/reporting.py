@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['evaluations', 'every_curve', 'group_runs', 'latest_rollouts', 'listing', 'media', 'overview', 'pairs', 'paragraph',
-           'parameters', 'plot_weights', 'provenance', 'readable', 'result_table', 'runs_to_report', 'state_line',
-           'table', 'time_spent', 'weight_history']
+           'parameters', 'plot_scores', 'plot_weights', 'provenance', 'readable', 'result_table', 'runs_to_report',
+           'score_table', 'state_line', 'table', 'time_spent', 'weight_history']
 
 # %% ../nbs/reporting.ipynb #5cbd2d2e
 from .analysis.comparison import every_curve, overview
@@ -22,6 +22,7 @@ from robowb.analysis.run_summary import (
     time_spent,
     weight_history,
 )
+from .analysis.scores import plot_scores, score_table
 from .base.display import listing, pairs, paragraph, table
 from .runs.folder import runs_to_report
 from .runs.rollouts import latest_rollouts
@@ -37,11 +38,13 @@ _all_ = [
     "pairs",
     "paragraph",
     "parameters",
+    "plot_scores",
     "plot_weights",
     "provenance",
     "readable",
     "result_table",
     "runs_to_report",
+    "score_table",
     "state_line",
     "table",
     "time_spent",

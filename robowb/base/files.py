@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BEAT_SECONDS', 'SILENT_SECONDS', 'Damaged', 'absolute', 'sync', 'write_atomic', 'log_ending', 'check_writable',
-           'plain', 'to_json', 'write_json', 'read_json', 'file_digest', 'digest', 'Claim', 'claims', 'claimed',
-           'locked', 'is_locked', 'private_folders', 'private_folder']
+           'new_folder', 'plain', 'to_json', 'write_json', 'read_json', 'file_digest', 'digest', 'Claim', 'claims',
+           'claimed', 'locked', 'is_locked', 'private_folders', 'private_folder']
 
 # %% ../../nbs/base/files.ipynb #06d22e0f
 import contextlib
@@ -81,6 +81,19 @@ def check_writable(path: Path) -> None:
         raise BadInput(f"Cannot write {path}, because {above} is a file. Choose another path.")
     if not os.access(path if path.is_dir() else above, os.W_OK):
         raise BadInput(f"There is no permission to write {path}. Choose another path.")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which becomes `path` once the block has ended without an error."""
+    check_writable(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise BadInput(f"{path} is in use, and robowb replaces nothing. Give a new folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", path.parent) as staging:
+        (whole := Path(staging, "whole")).mkdir()
+        yield whole
+        whole.rename(path)
 
 # %% ../../nbs/base/files.ipynb #c98e2a25
 def plain(value: Any) -> Any:

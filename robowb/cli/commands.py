@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ..api import Run
 from ..base.errors import BadInput, RunFailed
 from ..base.files import absolute, to_json
-from ..base.parameters import read_file
+from ..base.parameters import read_file, with_entries
 from ..base.progress import note, print_columns, shown
 from ..base.settings import settings
 from ..base.signals import jobs_for
@@ -183,7 +183,7 @@ def resume(arguments: argparse.Namespace) -> None:
     from robowb.jobs.slurm import cluster_for
 
     parent = to_continue(arguments.run)
-    given = given_values(arguments)
+    given = with_entries(given_values(arguments), parent.manifest["method"]["config"])
     out = given.pop("out", None)
     cluster = cluster_for(_slurm(arguments))
     if cluster and "restart" in given:
@@ -332,7 +332,7 @@ def _evaluate_all(folder: Run, changes: Mapping[str, Any], arguments: argparse.N
 def evaluate(arguments: argparse.Namespace) -> None:
     """Evaluate a checkpoint again, or all, and print the metrics."""
     folder = Run(arguments.run, trust=arguments.trust)
-    changes = given_values(arguments)
+    changes = with_entries(given_values(arguments), folder.manifest["method"]["config"])
     if str(arguments.step).strip().lower() == "all":
         _evaluate_all(folder, changes, arguments)
         return

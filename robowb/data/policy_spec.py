@@ -7,8 +7,8 @@ __all__ = ['CameraSpec', 'Part', 'VectorSpec', 'PolicySpec']
 
 # %% ../../nbs/data/policy_spec.ipynb #c44a667b
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,7 +18,10 @@ from .normalizer import Normalizer
 # %% ../../nbs/data/policy_spec.ipynb #3fcba728
 @dataclass
 class CameraSpec:
-    """A camera: its name and `[height, width]` in the dataset, and the size that a network gets."""
+    """A camera: its name and `[height, width]` in the dataset, and the size that a network gets.
+
+    Both sizes are empty if they are not known, and frames then go to the network as they come.
+    """
 
     recorded_as: str
     recorded_size: list[int]
@@ -48,6 +51,13 @@ class VectorSpec:
     places: list[int]
     width: int
 
+    @classmethod
+    def unscaled(cls, column: str, width: int) -> Self:
+        """A whole column, which reaches the network as it is."""
+        labels = [f"{column}[{number}]" for number in range(width)]
+        parts = [Part(column, width, 0, width)]
+        return cls(parts, labels, "float32", None, list(range(width)), width)
+
     def normalizer(self) -> Normalizer:
         """A module with these scales. Without any, it changes nothing."""
         normalizer = Normalizer(len(self.labels))
@@ -75,7 +85,7 @@ class PolicySpec:
     chunk: int
     action_offset: int
     relative: list[int | None] | None
-    #: The 1st and the 99th percentile of each dimension of the recorded actions.
+    #: The 1st and the 99th percentile of each dimension of the recorded actions, if known.
     action_range: list[list[float]]
     fps: float | None
     #: The data's first instruction, and whether it has no other.
@@ -92,6 +102,11 @@ class PolicySpec:
         return self.stride * (self.history - 1) + 1
 
     @property
+    def ahead(self) -> int:
+        """The actions of a chunk that do not lie in the past."""
+        return self.chunk + min(0, self.action_offset)
+
+    @property
     def state_width(self) -> int:
         """The width of a batch's `state`, or 0."""
         return self.state.width if self.state else 0
@@ -102,16 +117,46 @@ class PolicySpec:
         return self.action.width if self.action else 0
 
     @classmethod
+    def of_sizes(
+        cls, cameras: Mapping[str, Sequence[int]], state_width: int, action_width: int
+    ) -> Self:
+        """The spec of a policy that keeps its own history and scales, from its sizes alone."""
+        return cls(
+            cameras={
+                k: CameraSpec(k, list(size), list(size), False) for k, size in cameras.items()
+            },
+            state=VectorSpec.unscaled("observation.state", state_width) if state_width else None,
+            action=VectorSpec.unscaled("action", action_width),
+            columns={},
+            history=1,
+            future=0,
+            stride=1,
+            chunk=1,
+            action_offset=0,
+            relative=None,
+            action_range=[],
+            fps=None,
+            task="",
+            has_one_task=False,
+            encoder=None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values. Cameras and columns are pairs, since a network may rely on their order."""
+        found = asdict(self)
+        return found | {name: list(found[name].items()) for name in ("cameras", "columns")}
+
+    @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`."""
+        """The inverse of `to_json`."""
 
         def vector(own: Any) -> Any:
             return own and VectorSpec(**own | {"parts": [Part(*part) for part in own["parts"]]})
 
         nested = {
-            "cameras": {name: CameraSpec(**own) for name, own in stored["cameras"].items()},
+            "cameras": {name: CameraSpec(**own) for name, own in dict(stored["cameras"]).items()},
             "state": vector(stored["state"]),
             "action": vector(stored["action"]),
-            "columns": {name: vector(own) for name, own in stored["columns"].items()},
+            "columns": {name: vector(own) for name, own in dict(stored["columns"]).items()},
         }
         return cls(**{**stored, **nested})

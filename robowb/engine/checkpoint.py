@@ -106,7 +106,7 @@ class Snapshot:
     @staticmethod
     def of(
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         about: Mapping[str, Any],
         spare: "Snapshot | None" = None,
         ema: Ema | None = None,
@@ -117,7 +117,7 @@ class Snapshot:
         ema = ema or Ema(model, None)
         with ema.applied():
             layout = {"model": _pack(model.state_dict(), "", weights)}
-        layout["optimizer"] = _pack(optimizer.state_dict(), "", moments)
+        layout["optimizer"] = _pack(optimizer.state_dict() if optimizer else {}, "", moments)
         if beside_average := ema.state():
             layout["ema"] = _pack(beside_average, "ema", moments)
         # Tied weights get a copy each, because safetensors refuses shared memory.

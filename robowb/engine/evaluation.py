@@ -23,9 +23,10 @@ from ..base.signals import Abandoned, StopRequest
 from ..data.rng import seed_all, stream_indices
 from .buffers import eval_mode
 from .loss_terms import LossStats
-from .method import Evaluation, overrides
+from .method import Evaluation, has_policy, overrides
 from .step import Learner, Pass
-from ..policy.trained import TrainedPolicy, choose_spec
+from ..policy.policy import SpecifiedPolicy
+from ..policy.trained import choose_spec
 
 # %% ../../nbs/engine/evaluation.ipynb #c99e2cea
 def validate(learner: Learner, number: int, stop: StopRequest) -> dict[str, float]:
@@ -72,10 +73,10 @@ def _numbers(returned: Mapping[str, Any], hook: str) -> dict[str, float]:
 
 def _policy(
     learner: Learner, execute: Any, ensemble: Any, model: nn.Module | None, robot: int | None
-) -> TrainedPolicy:
+) -> SpecifiedPolicy:
     spec = choose_spec(learner.data.policy_specs(), robot)
     model = learner.model if model is None else model
-    policy = TrainedPolicy(learner.method.predict_actions, model, spec, execute, ensemble)
+    policy = learner.method.build_policy(model, spec, execute, ensemble)
     learner.acting = learner.acting or {"execute": policy.execute, "ensemble": policy.ensemble}
     return policy
 
@@ -83,7 +84,7 @@ def _policy(
 def _of_policies(learner: Learner) -> dict[str, Any]:
     """The fields of an `Evaluation` from which it makes policies."""
     learner.acting = {}
-    acts = overrides(learner.method, "predict_actions")
+    acts = has_policy(learner.method)
     return {
         "_specs": functools.cache(learner.data.policy_specs),
         "_policy": functools.partial(_policy, learner) if acts else None,
@@ -158,7 +159,7 @@ def rehearse(learner: Learner, number: int) -> None:
 
 def policy_events(learner: Learner) -> list[dict[str, Any]]:
     """For `load_policy`: how the latest evaluation has acted, and the policy's trial output."""
-    if not (overrides(learner.method, "predict_actions") and learner.data.policy_specs()):
+    if not (has_policy(learner.method) and learner.data.policy_specs()):
         return []
     acting = learner.acting
     with eval_mode(learner.model):

@@ -8,7 +8,6 @@ __all__ = ['RunLogger']
 # %% ../../nbs/engine/logger.ipynb #331380c6
 import collections
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +26,7 @@ from .buffers import eval_mode
 from .checkpoint import Saver, Snapshot
 from .evaluation import diagnostics, result_metrics
 from .loss_terms import LossStats
-from .method import Method, overrides
+from .method import Method, has_policy
 from .method_data import batch_scales
 from .method_state import MethodState
 from .options import LaunchSpec
@@ -76,8 +75,8 @@ class RunLogger:
             "frozen_weights": spec.contract.get("frozen_weights"),
             "scales": batch_scales(learner.data),
         }
-        if overrides(learner.method, "predict_actions"):
-            self._about["policy"] = list(map(dataclasses.asdict, learner.data.policy_specs()))
+        if has_policy(learner.method):
+            self._about["policy"] = [spec.to_json() for spec in learner.data.policy_specs()]
         self._spent = collections.Counter({phase: seconds.get(phase, 0.0) for phase in PHASES})
         self._began = time.monotonic() - seconds.get("total", 0.0)
         # JSON has `null` for a number that is not finite.

@@ -22,7 +22,7 @@ from .dataloader import Batch
 from .divergence import Diverged, diverged
 from .evaluation import evaluate, policy_events, rehearse, result_metrics, validate
 from .logger import RunLogger
-from .method import Method, overrides
+from .method import Method, has_policy, overrides
 from .method_state import MethodState
 from .options import LaunchSpec
 from .pretrained import loading_beside_data, take_weights
@@ -184,7 +184,7 @@ class Loop:
 
     def _rehearse(self) -> None:
         """Refuse a policy or a simulator that does not fit the data, before any training."""
-        if overrides(self.learner.method, "predict_actions"):
+        if has_policy(self.learner.method):
             with self.learner.timer.on("evaluation"), observing():
                 held = self._state.hold()
                 rehearse(self.learner, self.done)

@@ -34,7 +34,7 @@ from ..data.rng import seed_all, threads
 from ..data.rules import current_rules
 from ..data.windows import Sampled, Windows
 from .dataloader import Samples, as_array
-from .method import Method, overrides
+from .method import Method, has_policy
 from ..runs.contract import differences, not_allowed
 from ..runs.folder import RunFolder
 
@@ -168,7 +168,7 @@ class PreparedMethod:
             self.train = Samples(self.method.train_data())
             # From here on, all other windows are scaled as these are.
             rules.training = self.training_parts = _parts(self.train.data)
-            if overrides(method, "predict_actions") and (specs := self.policy_specs()):
+            if has_policy(method) and (specs := self.policy_specs()):
                 self.method.policy_spec = specs[0]
             seed_all("validation_data")
             held_out = self.method.validation_data()

@@ -28,7 +28,7 @@ class Options:
     lr: float = 1e-3
     seed: int = 0
     shards: int | None = None
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "own"] = "constant"
     warmup: int = 0
     lr_floor: float = 0.0
     clip: float | None = None

@@ -32,6 +32,7 @@ from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
 from robowb.engine.optimizer import (
     FiniteGuard,
+    OwnSchedule,
     gradient_norm,
     logged_rates,
     lr_factor,
@@ -396,6 +397,7 @@ class Learner:
         #: The `execute` and `ensemble` of the latest evaluation's first policy.
         self.acting: dict[str, Any] = {}
         self._own_optimizer = overrides(self.method, "build_optimizer")
+        self._schedule: OwnSchedule | None = None
         # For the memory check: each trained parameter has a gradient, and under the default AdamW
         # two moments. The size of another optimiser's state is unknown.
         copies = (1 if self._own_optimizer else 3) + bool(options.ema)
@@ -427,8 +429,8 @@ class Learner:
         self.timer.turn_to("update")
         trained = [parameter for parameter in this_pass.parameters if parameter.grad is not None]
         norm = gradient_norm([p.grad for p in trained if p.grad is not None], step.device)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor(step.number, self.options)
+        for group, rate in zip(optimizer.param_groups, self._peaks(step.number), strict=True):
+            group["lr"] = rate * lr_factor(step.number, self.options)
         rates = {name: float(optimizer.param_groups[i]["lr"]) for name, i in self._rates.items()}
         update = Update(step, outcome.scores, norm, rates, outcome.stop)
         if guard.defers:
@@ -452,6 +454,14 @@ class Learner:
                 self.method.after_step(self.model, told)
         self.ema.update(step.number)
         return update
+
+    def _peaks(self, number: int) -> list[float]:
+        """Each group's learning rate before the warm-up and the decay that `fit` was given."""
+        peaks = [group["peak_lr"] for group in self.optimizer.param_groups]
+        if self.options.schedule != "own":
+            return peaks
+        self._schedule = self._schedule or OwnSchedule(self.method, peaks, self.options.steps)
+        return self._schedule.rates(number)
 
     def _keep_buffers(self, new: list[Tensor]) -> None:
         """Every rank gets the buffers that shard 0 has left, such as BatchNorm's statistics."""

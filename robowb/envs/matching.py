@@ -21,8 +21,7 @@ from .registry import simulator
 from .simulator import Simulator, action_bounds
 from ..policy.inputs import camera_among, vector_from
 from ..policy.observations import Observations
-from ..policy.policy import Policy, PolicyFunction
-from ..policy.trained import TrainedPolicy
+from ..policy.policy import Policy, PolicyFunction, SpecifiedPolicy
 
 # %% ../../nbs/envs/matching.ipynb #c106a90d
 def _pixels(size: Sequence[int]) -> str:
@@ -58,7 +57,8 @@ def _cameras(spec: PolicySpec, env: Simulator) -> dict[str, str]:
                 f"{env.name} draws {', '.join(env.cameras) or 'none'}. Choose the simulator's with "
                 "make_env(cameras=...), or rename the data's with open_dataset(cameras={NEW: OLD})."
             )
-        if (size := list(env._shape(drawn)[:2])) != (recorded := spec.cameras[name].recorded_size):
+        size = list(env._shape(drawn)[:2])
+        if size != (recorded := spec.cameras[name].recorded_size or size):
             raise BadInput(
                 f"The data's camera {name} was recorded at {_pixels(recorded)}, and {env.name} "
                 f"draws {drawn} at {_pixels(size)}, which gives other pixels. Make the simulator "
@@ -80,13 +80,14 @@ def _check_rate(spec: PolicySpec, env: Simulator) -> None:
 def _check_actions(spec: PolicySpec, env: Simulator) -> None:
     """Recorded actions may exceed the space, which clips them, but not be of another kind."""
     low, high = (np.ravel(bound).astype(float) for bound in action_bounds(env.action_space))
-    least, most = np.array(spec.action_range)
+    width = len(spec.action.labels) if spec.action else 0
     remedy = "Choose a simulator that fits, or the columns with open_dataset(action=...)."
-    if len(least) != len(low):
+    if width != len(low):
         raise BadInput(
-            f"The data's actions have {len(least)} dimensions, and those of {env.name} have "
+            f"The data's actions have {width} dimensions, and those of {env.name} have "
             f"{len(low)}. {remedy}"
         )
+    least, most = np.array(spec.action_range) if spec.action_range else (low, high)
     are_outside = (least > high) | (most < low)
     are_tiny = (most - least < (high - low) / 100) & ((least < low) | (most > high))
     if are_outside.all() or are_tiny.all():
@@ -99,7 +100,7 @@ def _check_actions(spec: PolicySpec, env: Simulator) -> None:
 class _InSimulator(Policy):
     """A trained policy that takes one simulator's names, and gives actions of its space."""
 
-    def __init__(self, policy: TrainedPolicy, env: Simulator) -> None:
+    def __init__(self, policy: SpecifiedPolicy, env: Simulator) -> None:
         super().__init__(policy, policy.history, "cpu")
         spec = policy.spec
         self._space = env.action_space
@@ -180,13 +181,13 @@ def matched(
     env: Simulator, policies: Mapping[str, PolicyFunction], training: Sequence[PolicySpec]
 ) -> tuple[Simulator, dict[str, PolicyFunction]]:
     """The simulator and the policies as they play. `training` describes a run's data."""
-    trained = [own for own in policies.values() if isinstance(own, TrainedPolicy)]
+    trained = [own for own in policies.values() if isinstance(own, SpecifiedPolicy)]
     if trained and len(trained) == len(policies):
         env = _drawing_for(env, [own.spec for own in trained if "images" in own.uses])
     reasons = [_other_images(spec, env) for spec in training]
     found = dict(policies)
     for label, policy in policies.items():
-        if isinstance(policy, TrainedPolicy):
+        if isinstance(policy, SpecifiedPolicy):
             found[label] = _InSimulator(policy, env)
         elif reasons and all(reasons) and not isinstance(policy, Policy):
             found[label] = _guarded(policy, reasons[0])

@@ -129,6 +129,17 @@ def _episodes(
     ]
 
 
+def _adapted(policy: Any) -> Any:
+    """A policy of LeRobot's, its `select_action`, or it with its processors, as one of ours."""
+    first, *processors = policy if isinstance(policy, tuple) and len(policy) == 3 else [policy]
+    first = getattr(first, "__self__", first)
+    if not (isinstance(first, torch.nn.Module) and hasattr(first, "drop_queued_actions")):
+        return policy
+    from robowb.policy.lerobot import from_lerobot
+
+    return from_lerobot(first, *processors)
+
+
 def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
     policies = (
         dict(policy)
@@ -137,6 +148,7 @@ def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
         if policy is None
         else {"policy": policy}
     )
+    policies = {label: _adapted(own) for label, own in policies.items()}
     for label in [*policies, *filter(None, [name])]:
         if not isinstance(label, str) or not re.fullmatch(r"[\w-]{1,80}", label):
             raise BadInput(
@@ -348,7 +360,8 @@ def roll_out(
         env: what `make_env` returns, or its name.
         policy: what `load_policy` or `evaluation.policy` returns, or a function from a batch to
             actions `(B, A)`, or to chunks `(B, K, A)` that are executed whole. The batch is like
-            one of `Windows`, not normalised, and has `memory`, `rng` and `randn`. Several
+            one of `Windows`, not normalised, and has `memory`, `rng` and `randn`. A policy of
+            LeRobot's is taken as it is, or as `(policy, preprocessor, postprocessor)`. Several
             policies, in a dict by name, are each compared with the first.
         evaluation: in `Method.evaluate`, its argument. The episodes are then shared among the
             ranks, and their rows and videos are stored in the run.

@@ -370,7 +370,10 @@ class Capture:
         return f"not_stored({f'a {kind.__name__}'!r}, {self._describe(value)!r})"
 
 # %% ../../nbs/experiment/capture.ipynb #4fe3153f
-LOOKING_HOOKS = {"diagnostics", "evaluate", "predict_actions", "result_fields", "split"}
+LOOKING_HOOKS = {
+    *("diagnostics", "evaluate", "result_fields", "split"),
+    *("predict_actions", "build_policy"),
+}
 _PLAIN_DECORATORS = {
     "cached_property",
     "classmethod",

@@ -26,6 +26,7 @@ from jupyter_client.manager import AsyncKernelManager
 from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.files import private_folder, write_json
 from ..base.imports import install_advice
+from ..base.parameters import with_entries
 from ..base.processes import kill_family
 from ..base.progress import full_disk
 from ..base.signals import JOB_VARIABLE, Inbox, ask_to_stop, stop_asked, stop_heard
@@ -83,7 +84,7 @@ class Execution:
         self._observed = "versions" in more
         self._folder = self._scratch.enter_context(private_folder("job"))
         self._notebook = notebook
-        self._parameters = parameters
+        self._parameters = parameters = with_entries(parameters, notebook.defaults)
         job = {
             "notebook": notebook.name,
             "file": notebook.path,

@@ -20,6 +20,7 @@ from nbformat import v4
 from ..base.errors import BadInput, Explained, Stopped, check_names
 from ..base.files import plain, write_atomic
 from ..base.imports import explain_missing_extras
+from ..base.parameters import with_entries
 from ..base.processes import process_pool
 from ..base.progress import Progress, note, shown
 from robowb.base.secrets import (
@@ -273,7 +274,7 @@ def _first_fault(notebook: Notebook, each: Sequence[Mapping[str, Any]]) -> tuple
     for index, values in enumerate(each):
         try:
             with explain_missing_extras():
-                exec(check, namespace | dict(values))
+                exec(check, namespace | with_entries(values, notebook.defaults))
             data = values.get("data")
             if isinstance(data, str) and not is_hub_id(data):
                 find_data(data)

@@ -60,7 +60,7 @@ OPERATIONAL_OPTIONS = {
 def experiment(job: Job) -> dict[str, Any]:
     """Of a job's parameters, those that decide its result and are not at their default."""
     defaults = job.notebook.defaults
-    changed = {k: v for k, v in job.parameters.items() if v != defaults[k]}
+    changed = {k: v for k, v in job.parameters.items() if k not in defaults or v != defaults[k]}
     return {k: anonymous(v, k) for k, v in changed.items() if k not in OPERATIONAL_OPTIONS}
 
 

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ..base.errors import BadInput, RunFailed, Stopped, check_names
 from ..base.files import absolute, check_writable, digest, plain, to_json, write_json
+from ..base.parameters import holder_of
 from ..base.progress import note, print_columns, shown
 from ..base.secrets import anonymous
 from ..base.settings import settings
@@ -243,7 +244,7 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
     lasting = {k: v for k, v in grid.fixed.items() if k not in OPERATIONAL_OPTIONS}
     # A name that only some combinations set is recorded for all, so that tables can show it.
     defaults = grid.notebook.defaults
-    usual = {key: grid.fixed.get(key, defaults[key]) for p in grid.points for key in p}
+    usual = {key: grid.fixed.get(key, defaults.get(key)) for p in grid.points for key in p}
     lasting = {key: value for key, value in usual.items() if value is not None} | lasting
     wanted = [anonymous(lasting | point) for point in grid.points]
     known = _Known(grid, folder, runs)
@@ -264,9 +265,9 @@ def name_runs(grid: Grid, folder: Path, runs: _Runs, busy: Collection[str] = ())
             best = readable_name(
                 anonymous(point)
                 | {
-                    key: values.get(key, defaults[key])
+                    key: values.get(key, defaults.get(key))
                     for key in changed
-                    if key in defaults.keys() - usual
+                    if key not in usual and (key in defaults or holder_of(key, defaults))
                 }
             )
             choices = [best, *(f"{best}-{digest(values, n)[:6]}" for n in range(99))]

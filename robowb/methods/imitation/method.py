@@ -14,24 +14,28 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import BadInput, refuse_any
-from ...base.progress import note_once, shown
+from ...base.progress import note_once
 from ...base.values import at_least
 from ...data.augment import Augment
 from ...data.dataset import Episodes
 from ...data.windows import Sampled, Windows
 from ...engine.loss_terms import Term
 from ...engine.method import Evaluation, PresetMethod, Step
+from robowb.envs.demonstrations import (
+    Inputs,
+    collect_inputs,
+    headline_metric,
+    open_inputs,
+    simulator_for,
+    split,
+)
 from ...envs.registry import simulator
 from ...envs.rollouts import roll_out
 from robowb.methods.imitation.data import (
-    Inputs,
     WithNeighbours,
-    collect_inputs,
-    open_inputs,
-    split,
     state_noise,
 )
-from .evaluate import action_errors, simulator_for
+from .evaluate import action_errors
 from robowb.methods.imitation.model import (
     ChunkPolicy,
     Diffusion,
@@ -158,13 +162,7 @@ class Imitation(PresetMethod):
         """Open or collect the demonstrations, split them, and find the simulator."""
         dataset = self._open()
         self.training, self.held_out = split(dataset, self.episodes if self.data else None)
-        self._env = simulator_for(dataset, self.env, self.env_options or {})
-        if not self._env and self.env_options:
-            raise BadInput("env_options are for a simulator, and none is known. Name one as env.")
-        if not self._env and self.for_training:
-            note_once(
-                f"No simulator is known for {shown(dataset.path)}. To play rollouts, give env."
-            )
+        self._env = simulator_for(dataset, self.env, self.env_options or {}, self.for_training)
         width = len(dataset.vector("state").labels) if dataset.has("state") else 0
         has_block = self._is_collected_pusht and not self.state and width == 5
         angles = [4] * has_block if self.angles is None else self.angles
@@ -274,5 +272,5 @@ class Imitation(PresetMethod):
     def best_metric(self) -> str:  # type: ignore[override]
         """The best reward in a simulator, or else the lowest error of the actions."""
         if self._env and self.eval_episodes:
-            return "mean_max_reward" if self._env.name == "pusht" else "success"
+            return headline_metric(self._env)
         return "-action_error" if self._validation else "success"

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from ...base.errors import BadInput, check_names
 from ...data.images import resized
+from ...data.policy_spec import PolicySpec
 from .config import NetworkConfig, Shapes
 from .data import Embedder
 from robowb.methods.prise.networks import (
@@ -214,4 +215,10 @@ class SkillPolicy(nn.Module):
             latent = z + self.skills.codebook[next_codes(head, z, batch["memory"])]
             return self.actions.restore(head.decoder.sample(latent, batch["rng"]))
 
-        return Policy(act, device=self.actions.scale.device)
+        policy = Policy(act, device=self.actions.scale.device)
+        shapes = observer.shapes
+        cameras = {name: size for name, *size in shapes.cameras}
+        policy.spec = PolicySpec.of_sizes(cameras, shapes.state, shapes.action)
+        # It keeps its history itself, and must see every step.
+        policy.spec.history = max(2, self.design.history)
+        return policy

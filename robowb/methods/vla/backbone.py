@@ -180,7 +180,9 @@ class Backbone(nn.Module):
             lora = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
             peft.inject_adapter_in_model(lora, self.vlm)
         if design.activation_checkpointing and not self.frozen:
-            self.vlm.activation_checkpointing_enable({"use_reentrant": False})
+            # transformers has renamed this since the version that LeRobot pins.
+            enable = getattr(self.vlm, "activation_checkpointing_enable", None)
+            (enable or self.vlm.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def _pixels(self, pictures: Tensor) -> dict[str, Tensor]:
         mean, std = torch.tensor(self.scaling, device=pictures.device)[..., None, None]

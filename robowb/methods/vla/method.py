@@ -19,7 +19,6 @@ from torch import nn
 from ...analysis.groups import write_probes
 from ...base.errors import BadInput, refuse_any
 from ...base.files import absolute, read_json
-from ...base.imports import explain_missing_extras
 from ...base.progress import note_once, shown
 from ...base.values import at_least, read_yaml, several
 from ...data.columns import Floats
@@ -65,7 +64,7 @@ from robowb.methods.vla.evaluate import (
     headlines,
     rollout_metrics,
 )
-from .model import PolicyNetwork, new_head
+from .model import Actor, PolicyNetwork, new_head
 from .networks import FastPath, SlowPath
 from robowb.methods.vla.sources import (
     CANONICAL_WIDTH,
@@ -95,11 +94,29 @@ class Policy(PolicyNetwork):
 
         `cameras` gives some of the robot's cameras other keys in LeRobot's observations.
         """
-        embodiment = self._embodiment(robot)
-        with explain_missing_extras():
-            from robowb.methods.vla.lerobot import export
+        return self.actor(robot).save_pretrained(folder, cameras=cameras)
 
-        return export(self, embodiment, folder, cameras or {})
+    def actor(
+        self,
+        robot: str | None = None,
+        *,
+        refresh_every: int = 1,
+        background: bool = False,
+        n_action_steps: int | None = None,
+    ) -> Actor:
+        """An `Actor` for one of `robots`, to use with `select_action` or in `robowb.roll_out`.
+
+        The arguments are those of `PolicyNetwork.actor`. This one also has `save_pretrained`.
+        """
+        actor = Actor(self, self._embodiment(robot), refresh_every, background, n_action_steps)
+        actor.exporter = _export
+        return actor
+
+
+def _export(actor: Actor, folder: Path, cameras: Mapping[str, str]) -> None:
+    from robowb.methods.vla.lerobot import export
+
+    export(actor._policy, actor._embodiment, folder, cameras, actor._executed)
 
 # %% ../../../nbs/methods/vla/method.ipynb #59f91a65
 class Mixing:
