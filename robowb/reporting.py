@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['evaluations', 'every_curve', 'group_runs', 'latest_rollouts', 'listing', 'media', 'overview', 'pairs', 'paragraph',
-           'parameters', 'plot_scores', 'plot_weights', 'provenance', 'readable', 'result_table', 'runs_to_report',
-           'score_table', 'state_line', 'table', 'time_spent', 'weight_history']
+           'parameters', 'played_rollouts', 'plot_scores', 'plot_weights', 'provenance', 'readable', 'result_table',
+           'runs_to_report', 'score_table', 'state_line', 'table', 'time_spent', 'weight_history']
 
 # %% ../nbs/reporting.ipynb #5cbd2d2e
 from .analysis.comparison import every_curve, overview
@@ -25,6 +25,7 @@ from robowb.analysis.run_summary import (
 from .analysis.scores import plot_scores, score_table
 from .base.display import listing, pairs, paragraph, table
 from .runs.folder import runs_to_report
+from .runs.rollout_folder import played_rollouts
 from .runs.rollouts import latest_rollouts
 
 _all_ = [
@@ -38,6 +39,7 @@ _all_ = [
     "pairs",
     "paragraph",
     "parameters",
+    "played_rollouts",
     "plot_scores",
     "plot_weights",
     "provenance",

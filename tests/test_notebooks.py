@@ -17,6 +17,7 @@ from robowb.jobs.notebooks import open_notebook, shipped
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE
 from robowb.methods.imitation import Imitation
+from robowb.methods.lerobot import LeRobot
 from robowb.methods.prise import Adapt, Pretrain
 from robowb.methods.prise.method import PARAMETERS, Stages
 from robowb.methods.vla import VLA
@@ -47,7 +48,11 @@ def test_training_notebooks_run_at_smoke_size(name):
 
 # A report that needs other runs than the demo's is run in its method's tests.
 @pytest.mark.parametrize(
-    "name", sorted(shipped("reports").keys() - {"cte", "imitation", "prise", "vla", "world_model"})
+    "name",
+    sorted(
+        shipped("reports").keys()
+        - {"cte", "imitation", "lerobot", "prise", "rollouts", "vla", "world_model"}
+    ),
 )
 def test_report_notebooks_run_on_the_runs_folder(name, demo_runs, monkeypatch):
     monkeypatch.setenv("ROBOWB_RUNS_DIR", str(demo_runs))
@@ -76,6 +81,7 @@ def test_papermill_reads_the_parameters_that_robowb_does(path):
         ("babyai", BabyAI),
         ("cte", CTE),
         ("imitation", Imitation),
+        ("lerobot", LeRobot),
         ("vla", VLA),
         ("world_model", WorldModel),
     ],

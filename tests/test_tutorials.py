@@ -1,9 +1,12 @@
 """The tutorials run as they are shipped, and show what they say."""
 
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import PAPERMILL, ROOT, call, cli, outputs
+from lerobots import TOOLS, on_the_robot, played_by_us, sent, with_room
 
 import robowb
 
@@ -41,7 +44,7 @@ def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():
     assert float(outputs("out.ipynb", "largest difference")[0].text.split()[-1]) < 1e-4
 
 
-def test_the_visuomotor_policy_learns_and_acts_in_a_new_process():
+def test_the_visuomotor_policy_learns_and_acts_in_a_new_process_and_in_lerobot(monkeypatch):
     smaller = ["-p", "episodes", 100, "-p", "eval_episodes", 30, "-p", "steps", 300]
     cli("run", "tutorials/visuomotor_policy", "--out", "run", "-p", "threads", 1, *smaller)
     metrics = robowb.Run("run").result["metrics"]
@@ -49,3 +52,17 @@ def test_the_visuomotor_policy_learns_and_acts_in_a_new_process():
 
     printed = "".join(out.text for out in outputs("run/notebook.ipynb", "CONTROL_LOOP"))
     assert "plans 4 and executes 2" in printed and int(printed.split()[-4]) >= 10
+
+    policy = robowb.load_policy("run")
+    cli("export", "run", "--out", "folder")
+    shutil.rmtree("run")
+    with_room(monkeypatch)
+    words = ["--env.type=room", "--eval.n_episodes=2", "--eval.batch_size=2", "--seed=40"]
+    words += ["--eval.use_async_envs=false", "--output_dir=played"]
+    call(TOOLS / "lerobot-eval", "--policy.path=folder", *words)
+    renamed = '--rename_map={"observation.images.top": "observation.image"}'
+    on_the_robot("--policy.path=folder", renamed)
+    for seed in (40, 41, 7):
+        actions = sent(seed)[:6]
+        assert len(actions) >= 3
+        np.testing.assert_array_equal(actions, played_by_us(policy, seed, len(actions)))

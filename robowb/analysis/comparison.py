@@ -276,7 +276,9 @@ class Comparison:
         files: dict[str, str | bytes] = {"results.csv": to_csv(self.results)}
         for name, frame in tables.items():
             files |= {f"{name}.{kind}": write(frame) for kind, write in writers.items()}
-        for name, figure in {"summary": self.plot_summary(), "curves": self.plot()}.items():
+        figures = {"summary": self.plot_summary()}
+        figures |= {"curves": self.plot()} if any(m.run for m in self._members) else {}
+        for name, figure in figures.items():
             for kind in ("pdf", "svg", "png"):
                 figure.savefig(buffer := io.BytesIO(), format=kind, dpi=200)
                 files[f"{name}.{kind}"] = buffer.getvalue()
@@ -317,7 +319,7 @@ def compare(
 ) -> Comparison:
     """Compare runs, grouped by the parameters in which they differ.
 
-    runs       a sweep, a folder of runs, or several runs or paths; by default the runs folder
+    runs       runs, sweeps, and folders of runs or of rollouts; by default the runs folder
     metric     by default the sweep's, or else the first success rate or validation metric
     baseline   the group that the others are held against; by default the first with a result
     across     parameters that name tasks, such as "level": groups then span their values
@@ -360,6 +362,8 @@ def overview(comparison: Comparison) -> list[dict[str, Any]]:
     return rows
 
 # %% ../../nbs/analysis/comparison.ipynb #903bc25b
-def every_curve(comparison: Comparison) -> Plot:
+def every_curve(comparison: Comparison) -> Plot | Shown:
     """The curves of every metric that has one."""
+    if not any(member.run for member in comparison._members):
+        return paragraph("There are no training runs here, and so no curves.")
     return comparison.plot(comparison._curve_names())

@@ -13,7 +13,7 @@ import math
 import os
 import re
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,20 +32,24 @@ from robowb.analysis.groups import (
 from .statistics import FEWEST_SEEDS, counted, difference, estimate, improvement
 from ..base.display import cell_text
 from ..base.errors import BadInput, check_names
-from ..base.files import to_json
+from ..base.files import plain, to_json
 from ..base.progress import note, printable, shown
 from ..base.values import several
 from ..runs.folder import REPLACED, RunFolder, is_run, locate, overlap_of, places_to_report
 from ..runs.job_record import Queue, first_version, latest_version, read_job_record, read_sweep
 from ..runs.metrics import headline_first
 from ..runs.rates import REPEATED, Interval, crashes_in, is_rate, names_a_rate, rate_parts
-from ..runs.rollouts import final_rollouts
+from ..runs.rollout_folder import Played, played_in, split_off_rollouts
+from ..runs.rollouts import Rollouts, final_rollouts
 from ..runs.status import run_status
 
 # %% ../../nbs/analysis/comparison_tables.ipynb #0b855f02
 @dataclass
 class Member:
-    """One run of a comparison. `run` is `None` if it never began to train."""
+    """One run of a comparison, or one policy of a folder of rollouts.
+
+    `run` is `None` for the latter, and for a run that never began to train.
+    """
 
     path: Path
     name: str
@@ -62,6 +66,15 @@ class Member:
     # The settings that decide its weights, and those that affect only its evaluation.
     training: dict[str, Any] = field(default_factory=dict)
     evaluation: dict[str, Any] = field(default_factory=dict)
+
+    played: Played | None = None
+
+    @functools.cached_property
+    def rollouts(self) -> dict[str, Rollouts]:
+        """Its final rollouts, by name."""
+        if self.played:
+            return {"rollouts": self.played.rollouts} if self.played.rollouts else {}
+        return final_rollouts(self.run) if self.run else {}
 
     @functools.cached_property
     def overlap(self) -> str:
@@ -174,10 +187,7 @@ def _labels(settings: Sequence[dict[str, Any]]) -> list[str]:
     ]
 
 
-def gather(
-    paths: Sequence[str | os.PathLike[str]], across: Sequence[str] = ()
-) -> tuple[list[Member], str | None]:
-    """The runs at or under `paths`, and their sweep's metric. `across` names the tasks."""
+def _of_runs(paths: Sequence[Path], across: Sequence[str]) -> tuple[list[Member], str | None]:
     places = places_to_report(paths)
     queue = Queue()
     top = os.path.commonpath([place.parent for place in places])
@@ -211,6 +221,47 @@ def gather(
         first = {member.group: member.name for member in reversed(members)}
         for member in members:
             member.group = first[member.group]
+    metrics = {record.get("metric") for record in records.values() if record}
+    return members, metrics.pop() if len(metrics) == 1 else None
+
+
+def _of_rollouts(folder: Path, taken: Collection[str]) -> Iterator[Member]:
+    """A folder's policies. A group whose label is `taken` also gets the folder's name."""
+    for own in played_in(folder):
+        state = "finished" if own.rollouts else "stopped"
+        remark = "" if own.rollouts else "repeat its `robowb rollout` to finish it"
+        metrics = plain(own.rollouts.metrics) if own.rollouts else {}
+        name = f"{folder.name}/{own.name}"
+        member = Member(folder, name, state, None, remark, None, metrics, own.seeds, played=own)
+        member.group = f"{own.group} ({shown(folder)})" if own.group in taken else own.group
+        member.stratum = to_json([])
+        yield member
+
+
+def _note_episodes(member: Member) -> None:
+    """Beside a folder of rollouts, only the rows say whether two played the same episodes."""
+    for rollouts in list(member.rollouts.values())[:1]:
+        first = rollouts.records[0]
+        member.evaluation["the simulator"] = [first["env"], rollouts._conditions()]
+        member.evaluation["the episodes"] = sorted({row["seed"] for row in rollouts.records})
+
+
+def gather(
+    paths: Sequence[str | os.PathLike[str]], across: Sequence[str] = ()
+) -> tuple[list[Member], str | None]:
+    """The runs and rollouts under `paths`, and their sweep's metric. `across` names the tasks."""
+    of_runs, of_rollouts = split_off_rollouts(paths)
+    if across and of_rollouts:
+        raise BadInput(
+            f"across groups runs by their tasks, and {shown(of_rollouts[0])} has no runs."
+        )
+    members, metric = _of_runs(of_runs, across) if of_runs else ([], None)
+    for folder in of_rollouts:
+        members += list(_of_rollouts(folder, {member.group for member in members}))
+    if not members:
+        raise BadInput(f"{shown(of_rollouts[0])} holds only the controls. Name runs beside it.")
+    for member in members if of_rollouts else ():
+        _note_episodes(member)
     seen: dict[str, str] = {}
     for member in filter(lambda member: member.metrics, members):
         seeds = {k: v for k, v in member.parameters.items() if k.endswith("seed")} | member.seeds
@@ -218,8 +269,7 @@ def gather(
         if twin != member.name:
             member.metrics = {}
             member.note = f"not counted: it has the seeds of {twin}"
-    metrics = {record.get("metric") for record in records.values() if record}
-    return members, metrics.pop() if len(metrics) == 1 else None
+    return members, metric
 
 # %% ../../nbs/analysis/comparison_tables.ipynb #d656548d
 _NOTHING = Interval(math.nan, math.nan, math.nan)
@@ -298,9 +348,12 @@ def _values(members: Sequence[Member], kind: str) -> dict[str, set[str]]:
 def caveats(members: Sequence[Member], baseline: Sequence[Member]) -> str:
     """What differs between a group and the baseline, and within it, that no label shows."""
     labelled = set(members[0].parameters)
+    labelled |= {f"{name.partition('.')[0]}_options" for name in labelled if "." in name}
+    # How a policy in a folder of rollouts was trained is not known.
+    kinds = ["training"] * (not (members[0].played or baseline[0].played)) + ["evaluation"]
     between = []
     within = set[str]()
-    for kind in ("training", "evaluation") if any(m.metrics for m in baseline) else ():
+    for kind in kinds if any(m.metrics for m in baseline) else ():
         ours, theirs = _values(members, kind), _values(baseline, kind)
         absent = {to_json(None)} if kind == "training" and ours else None
         for name in sorted(ours.keys() | theirs.keys()):
@@ -413,21 +466,26 @@ def improvement_row(
 
 # %% ../../nbs/analysis/comparison_tables.ipynb #d7353424
 def _paired(member: Member, partner: Member | None, metric: Metric) -> list[Mapping[str, Any]]:
-    if not (member.metrics and member.run):
+    if not member.metrics:
         return [{"note": member.note if member.state == "finished" else member.state}]
-    if not (partner and partner.run):
+    if not partner:
         return [{"note": "the baseline has no finished run with these seeds"}]
-    ours, theirs = final_rollouts(member.run), final_rollouts(partner.run)
+    ours, theirs = member.rollouts, partner.rollouts
     names = [name for name in ours if name in theirs]
     rows: list[Mapping[str, Any]] = []
-    for name in [name for name in names if f"{name}_success" == metric.name] or names:
+    tested = "mean_max_reward" if metric.name.endswith("mean_max_reward") else "success"
+    for name in [name for name in names if f"{name}_{tested}" == metric.name] or names:
         try:
-            found = ours[name].compare(theirs[name])
-        except BadInput:
-            rows.append({"rollouts": name, "note": "the two runs played different episodes"})
+            found = ours[name].compare(theirs[name], metric=tested)
+        except BadInput as error:
+            why = (
+                "the two runs played different episodes" if "same episodes" in str(error) else error
+            )
+            rows.append({"rollouts": name, "note": str(why)})
             continue
-        counts = {"episodes": found.episodes, "only_run": found.only_first}
-        counts["only_baseline"] = found.only_second
+        counts = {"episodes": found.episodes}
+        if tested == "success":
+            counts |= {"only_run": found.only_first, "only_baseline": found.only_second}
         gap = _bounds("difference", Interval(*found[:3]))
         rate = "_".join(filter(None, [ours[name]._name, "success"]))
         of_baseline = cautions([partner], rate)
@@ -440,13 +498,18 @@ def _paired(member: Member, partner: Member | None, metric: Metric) -> list[Mapp
 def paired_rows(
     members: Sequence[Member], baseline: Sequence[Member], metric: Metric
 ) -> list[dict[str, Any]]:
-    """Each run of a group against the baseline's run with the same seeds, episode by episode."""
+    """Each run of a group against the baseline's run with the same seeds, episode by episode.
+
+    A policy from a folder of rollouts that has no such partner is held against each of the other's.
+    """
     rows = []
     for member in members:
         alike = (m for m in baseline if (m.seeds, m.stratum) == (member.seeds, member.stratum))
-        partner = next((m for m in alike if m.metrics), None)
-        names = {"run": member.name, "baseline": partner.name if partner else None}
-        rows += [names | dict(row) for row in _paired(member, partner, metric)]
+        partners = [m for m in alike if m.metrics][:1]
+        partners = partners or [m for m in baseline if m.metrics and (m.played or member.played)]
+        for partner in partners or [None]:  # type: ignore[list-item]
+            names = {"run": member.name, "baseline": partner.name if partner else None}
+            rows += [names | dict(row) for row in _paired(member, partner, metric)]
     return rows
 
 # %% ../../nbs/analysis/comparison_tables.ipynb #f8ef9365

@@ -96,6 +96,61 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _add_acting(command: argparse.ArgumentParser, function: str) -> None:
+    """Add what `export` and `rollout` pass on to `load_policy`."""
+    command.set_defaults(module="policy_commands", function=function)
+    for flag, value, meaning in [
+        ("step", "N", "a run's saved step, or best; by default the latest"),
+        ("execute", "N", "the actions of a chunk that are played before the next is planned"),
+        ("ensemble", "X", "the coefficient of temporal ensembling, such as 0.01, or false"),
+        ("robot", "WHICH", "a mixture's source, a VLA's robot or PRISE's task"),
+    ]:
+        command.add_argument(f"--{flag}", metavar=value, help=meaning)
+
+
+def _add_export(command: argparse.ArgumentParser) -> None:
+    _add_run(command)
+    command.add_argument("--out", dest="folder", required=True, metavar="DIR", help="a new folder")
+    _add_acting(command, "export")
+    command.add_argument(
+        "--camera",
+        action="append",
+        default=[],
+        metavar="OURS=THEIRS",
+        help="give a camera another key in LeRobot's observations; may be repeated",
+    )
+    command.add_argument("--data", metavar="PATH", help="where the dataset is now, if it is needed")
+
+
+def _add_rollout(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "policies",
+        nargs="+",
+        metavar="POLICY",
+        help="a run, a sweep, an export, or a LeRobot folder or Hub id; NAME=POLICY names it",
+    )
+    command.add_argument("--env", required=True, help="the simulator, such as pusht")
+    command.add_argument(
+        "--out",
+        dest="folder",
+        required=True,
+        metavar="DIR",
+        help="a new folder, or one to continue or to add policies to",
+    )
+    _add_values(command, "set an option of the simulator, such as -p max_steps 400")
+    command.add_argument("--episodes", metavar="N", help="how many; by default 50")
+    command.add_argument(
+        "--seeds", choices=["final", "curve"], default="final", help="take curve while you tune"
+    )
+    _add_acting(command, "rollout")
+    command.add_argument("--device", help="where the networks run, such as cuda; by default cpu")
+    command.add_argument("--threads", default="1", metavar="N", help="torch threads; by default 1")
+    command.add_argument(
+        "--trust", action="store_true", help="agree to run the code in somebody else's policy"
+    )
+    command.add_argument("--json", action="store_true", help="print the metrics as JSON")
+
+
 def _add_data_commands(data: argparse.ArgumentParser) -> None:
     commands = data.add_subparsers(metavar="COMMAND", required=True)
 
@@ -302,8 +357,15 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--json", action="store_true", help="print the step and the metrics as JSON"
     )
 
+    _add_rollout(
+        add("rollout", "", "play policies on the same episodes; the same command continues")
+    )
+    _add_export(add("export", "", "write a run's policy as a folder for LeRobot's commands"))
+
     command = add("report", "report", "write one self-contained HTML file about one run or several")
-    command.add_argument("runs", nargs="+", metavar="RUN", help="runs, sweeps or folders of runs")
+    command.add_argument(
+        "runs", nargs="+", metavar="RUN", help="runs, sweeps, or folders of runs or of rollouts"
+    )
     command.add_argument(
         "--out",
         metavar="FILE.html",
@@ -366,7 +428,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_args(marked)
     if unknown:
         flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None
-        what = "An environment's option" if words[0] == "data" else "A notebook's parameter"
+        what = (
+            "An environment's option"
+            if words[0] in ("data", "rollout")
+            else "A notebook's parameter"
+        )
         advice = f" {what} is set with `-p {flag[1].replace('-', '_')} VALUE`." if flag else ""
         command = [word for word in words[: 1 + (words[0] == "data")] if word[:1] != "-"]
         raise BadInput(

@@ -27,6 +27,7 @@ from ..data.policy_spec import PolicySpec
 from ..data.rng import fork_rng
 from ..data.rng import threads as torch_threads
 from .gym_adapter import GymAdapter
+from .journal import Journal
 from .matching import matched
 from .policies import PolicyDriver
 from .pool import Waiting, WorkerGroup, WorkerPool, own_cores
@@ -252,6 +253,7 @@ class _Comparison:
     history: int
     device: torch.device
     on_end: Callable[[Trial], None]
+    journal: Journal | None
 
     def _warn_of_noise(self) -> None:
         if not self.shared.memory.setdefault("warned of noise", False):
@@ -262,9 +264,8 @@ class _Comparison:
             )
 
     def _group(
-        self, group: WorkerGroup, job: tuple[PolicyFunction | ScriptedPolicy, list[Trial]]
+        self, group: WorkerGroup, player: PolicyFunction | ScriptedPolicy, going: list[Trial]
     ) -> Waiting:
-        player, going = job
         if isinstance(player, ScriptedPolicy):
             yield from group.play(
                 [going] if self.env.batched else ([trial] for trial in going),
@@ -284,6 +285,18 @@ class _Comparison:
         if driver.drew_globally:
             self._warn_of_noise()
 
+    def _kept_group(
+        self, group: WorkerGroup, job: tuple[str, PolicyFunction | ScriptedPolicy, list[Trial]]
+    ) -> Waiting:
+        label, player, trials = job
+        if self.journal and self.journal.restore(label, trials, self.env):
+            for trial in trials:
+                self.on_end(trial)
+            return
+        yield from self._group(group, player, trials)
+        if self.journal:
+            self.journal.write(label, trials)
+
     def play(
         self, players: Mapping[str, PolicyFunction | ScriptedPolicy], batch_size: int
     ) -> dict[str, list[Trial]]:
@@ -291,13 +304,17 @@ class _Comparison:
 
         def own_share(groups: Sequence[tuple[str, Sequence[Trial]]]) -> list[list[Trial]]:
             jobs = [
-                (players[label], [Trial(trial.number, trial.seed, trial.start) for trial in own])
+                (
+                    label,
+                    players[label],
+                    [Trial(trial.number, trial.seed, trial.start) for trial in own],
+                )
                 for label, own in groups
             ]
             self.pool.run(
-                self._group, jobs, self.pool.size // (batch_size if self.env.heavy else 1)
+                self._kept_group, jobs, self.pool.size // (batch_size if self.env.heavy else 1)
             )
-            return [trials for _, trials in jobs]
+            return [trials for *_, trials in jobs]
 
         groups = list(itertools.product(players, itertools.batched(self.trials, batch_size)))
         played: dict[str, list[Trial]] = {label: [] for label in players}
@@ -353,6 +370,7 @@ def roll_out(
     timeout: float = 60,
     threads: int = 1,
     device: str | torch.device | None = None,
+    _journal: Journal | None = None,
 ) -> Rollouts:
     """Play a policy in closed loop, beside doing nothing, random actions and the expert.
 
@@ -463,7 +481,14 @@ def roll_out(
                 progress.update(done)
 
         comparison = _Comparison(
-            env, pool, shared, trials, history, torch.device(device or shared.device), count
+            env,
+            pool,
+            shared,
+            trials,
+            history,
+            torch.device(device or shared.device),
+            count,
+            _journal,
         )
         played = comparison.play(players, batch_size)
         known |= {label: played[label] for label in names if label in played}

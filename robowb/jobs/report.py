@@ -23,6 +23,7 @@ from .execution import Execution
 from .notebooks import open_notebook, shipped
 from ..runs.folder import RunFolder, is_run, locate, places_to_report
 from ..runs.job_record import read_sweep
+from ..runs.rollout_folder import split_off_rollouts
 
 # %% ../../nbs/jobs/report.ipynb #8a3fe903
 _PAGE = """<!doctype html>
@@ -62,6 +63,10 @@ def _parts(
     paths: Sequence[Path], places: Sequence[Path], choices: dict[str, str | None]
 ) -> dict[str, dict[str, Any]]:
     """The report notebooks in order, with their parameters. A sweep's comparison comes first."""
+    if played := split_off_rollouts(paths)[1]:
+        compared = {"compare": {"runs": list(map(str, paths)), **choices}}
+        alone = {"rollouts": {"folders": list(map(str, played))}}
+        return compared | alone if places else alone | compared
     own = _own_report(places)
     runs = [str(place) for place in places if is_run(place)]
     parts = {own: {"runs": runs}} if own else {}
@@ -88,7 +93,8 @@ def write_report(
     baseline: str | None = None,
 ) -> Path:
     """Write the report on the runs at or under `paths`, and return where it is."""
-    places = places_to_report(paths)
+    of_runs, played = split_off_rollouts(paths)
+    places = places_to_report(of_runs) if of_runs or not played else []
     folders = [locate(path) for path in paths]
     usual = (folders[0] if len(folders) == 1 else Path()) / "report.html"
     place = Path(out).expanduser() if out else usual
@@ -113,7 +119,7 @@ def write_report(
             if execution.error:
                 raise execution.error
             sections.append(_section(execution.output))
-    title = folders[0].name if len(folders) == 1 else f"{len(places)} runs"
+    title = folders[0].name if len(folders) == 1 else f"{len(places) + len(played)} runs"
     write_atomic(
         place, _PAGE.format(title=html.escape(f"robowb: {title}"), sections="\n".join(sections))
     )

@@ -105,6 +105,8 @@ class LeRobotPolicy(SpecifiedPolicy):
     `execute` sets its `n_action_steps`, and `ensemble` ACT's `temporal_ensemble_coeff`.
     """
 
+    is_batched = False
+
     def __init__(
         self,
         parts: WithProcessors,

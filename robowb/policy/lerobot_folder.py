@@ -17,8 +17,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
-
 from ..base.errors import BadInput
 from ..base.files import absolute
 from ..base.imports import explain_missing_extras
@@ -28,6 +26,7 @@ from ..data.policy_spec import PolicySpec, VectorSpec
 from .lerobot_keys import ACTION, ENVIRONMENT_STATE, STATE
 
 with explain_missing_extras():
+    from huggingface_hub import snapshot_download
     from lerobot.configs.policies import PreTrainedConfig
     from lerobot.policies import get_policy_class, has_peft_adapter_config, make_pre_post_processors
     from lerobot.processor import NormalizerProcessorStep, RenameObservationsProcessorStep

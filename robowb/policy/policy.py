@@ -79,6 +79,8 @@ class Policy:
 
     #: What the policy sees and returns, if that is known.
     spec: PolicySpec
+    #: Whether it is faster when it gets many episodes at once.
+    is_batched = True
     #: Fills an empty folder for `save_pretrained`, given the policy and its cameras' new keys.
     exporter: Callable[[Any, Path, Mapping[str, str]], None] | None = None
 
