@@ -68,7 +68,7 @@ def small_act() -> tuple[Any, Any, Any]:
         device="cpu",
         **sizes,
     )
-    values = {"mean": 256.0, "std": 100.0, "min": 0.0, "max": 512.0}
+    values = {"mean": 256.0, "std": 100.0, "min": 16.0, "max": 496.0}
     positions = {name: np.full(2, value) for name, value in values.items()}
     statistics = {"observation.state": positions, "action": positions}
     before, after = make_pre_post_processors(config, dataset_stats=statistics)

@@ -5628,6 +5628,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'robowb.policy.lerobot._export': ('policy/lerobot.html#_export', 'robowb/policy/lerobot.py'),
                                        'robowb.policy.lerobot._is_of_transformers': ( 'policy/lerobot.html#_is_of_transformers',
                                                                                       'robowb/policy/lerobot.py'),
+                                       'robowb.policy.lerobot._seeded_by': ('policy/lerobot.html#_seeded_by', 'robowb/policy/lerobot.py'),
                                        'robowb.policy.lerobot._set_acting': ('policy/lerobot.html#_set_acting', 'robowb/policy/lerobot.py'),
                                        'robowb.policy.lerobot._spec_in': ('policy/lerobot.html#_spec_in', 'robowb/policy/lerobot.py'),
                                        'robowb.policy.lerobot._with_own_state': ( 'policy/lerobot.html#_with_own_state',

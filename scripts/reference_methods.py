@@ -19,6 +19,7 @@ import robowb
 from robowb.methods.babyai.method import BabyAI
 from robowb.methods.cte.method import CTE
 from robowb.methods.imitation.method import Imitation
+from robowb.methods.lerobot.method import LeRobot
 from robowb.methods.prise.pretraining import Pretrain
 from robowb.methods.vla.method import VLA
 from robowb.methods.world_model.method import WorldModel
@@ -110,6 +111,9 @@ class ReferenceVLA(Unjudged, VLA): ...
 class ReferenceImitation(Unjudged, Imitation): ...
 
 
+class ReferenceLeRobot(Unjudged, LeRobot): ...
+
+
 class ReferencePRISE(Unjudged, Pretrain): ...
 
 
@@ -134,6 +138,9 @@ METHODS: dict[str, Callable[[Path], robowb.Method]] = {
         data=recordings(folder, 10, 40),
         size=96,
         resnet=resnet(folder / "resnet"),
+    ),
+    "lerobot": lambda folder: ReferenceLeRobot(
+        data=recordings(folder, 10, 40), policy_options={"pretrained_backbone_weights": None}
     ),
     "prise": lambda folder: ReferencePRISE(
         preset="reference",

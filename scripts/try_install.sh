@@ -40,6 +40,8 @@ for file in $names; do
 done
 robowb run copies/train/babyai.ipynb -p preset smoke >/dev/null
 refused 'pip install "robowb[transformers] @' robowb run vla -p preset smoke
+refused 'pip install "robowb[lerobot] @' robowb run lerobot -p preset smoke
+python -c 'import importlib.metadata as found; found.distribution("lerobot_policy_robowb")'
 
 # A method that was defined in a cell loads in a new process, without its notebook.
 robowb new idea

@@ -115,7 +115,7 @@ def test_a_detached_run_outlives_the_kernel_and_a_new_one_attaches(opened):
 
 
 @pytest.mark.parametrize(
-    "name", ["demo", "cte", "imitation", "prise", "vla", "world_model", "sweep"]
+    "name", ["demo", "cte", "imitation", "lerobot", "prise", "vla", "world_model", "sweep"]
 )
 def test_a_report_opens_offline_without_an_error(name, browser, request):
     if name == "demo":

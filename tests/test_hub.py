@@ -1,14 +1,17 @@
-"""Datasets by their Hugging Face id, from a stand-in for the Hub on loopback."""
+"""Datasets and policies by their Hugging Face id, from a stand-in for the Hub on loopback."""
 
 import hashlib
 import json
 import re
+import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from commands import ROBOWB, call
 from recordings import TOP, record
 
@@ -16,14 +19,14 @@ COMMITS = {"main": "a" * 40, "old": "b" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves the folders `hub/COMMIT` as the revisions of `lab/arm`."""
+    """Serves the folders `hub/COMMIT` as the revisions of `lab/arm`, a dataset or a model."""
 
     def log_message(self, *args):
         pass
 
     def answer(self):
         self.server.asked.append(path := unquote(urlsplit(self.path).path))
-        match = re.fullmatch(r"(?:/api)?/datasets/lab/arm/(\w+)/(\w+)/?(.*)", path)
+        match = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/lab/arm/(\w+)/(\w+)/?(.*)", path)
         commit = match and COMMITS.get(match[2], match[2])
         if not match or not (root := self.server.root / commit).exists():
             return 404, {"X-Error-Code": "RevisionNotFound" if match else "RepoNotFound"}, b""
@@ -93,3 +96,23 @@ def test_local_data_asks_the_hub_nothing(hub):
     record("home/lerobot/me/recorded", {0: 4})
     assert info("me/recorded")["frames"] == 4
     assert hub.asked == []
+
+
+@pytest.mark.exhaustive
+def test_a_policy_is_played_and_fine_tuned_by_its_id(hub):
+    from nbs.examples import small_act
+
+    shutil.rmtree(folder := hub.root / COMMITS["main"])
+    policy, before, after = parts = small_act()
+    for part in parts:
+        part.save_pretrained(folder)
+    seen = {"observation.state": torch.ones(2), "observation.environment_state": torch.ones(3)}
+    wanted = after(policy.select_action(before(seen)))[0].tolist()
+    script = """
+import robowb
+from robowb.methods.lerobot import LeRobot
+seen = {"state": [1, 1], "environment_state": [1, 1, 1]}
+print(robowb.load_policy("lab/arm").select_action(seen).tolist())
+robowb.fit(LeRobot(policy="lab/arm", preset="smoke", inputs="state", episodes=1), device="cpu")
+"""
+    assert json.loads(call(sys.executable, "-c", script).stdout) == wanted

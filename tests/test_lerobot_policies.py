@@ -169,7 +169,7 @@ def test_a_policy_of_lerobots_is_matched_to_the_simulator():
 
     with pytest.raises(robowb.BadInput, match=r"3 numbers as 'observation\.environment_state'"):
         robowb.roll_out("pusht", small_act())
-    with pytest.raises(robowb.BadInput, match="go from 0 to 512"):
+    with pytest.raises(robowb.BadInput, match="go from 16 to 496"):
         robowb.roll_out(robowb.make_env("pusht", actions="relative"), small_act())
 
 

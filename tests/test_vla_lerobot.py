@@ -69,7 +69,7 @@ def test_lerobot_eval_plays_pusht_and_lerobot_train_goes_on_from_an_export():
     tools, folder = Path(ROBOWB).parent, model.save_pretrained("policy")
     words = ["--env.type=pusht", "--env.episode_length=8", "--eval.n_episodes=2"]
     words += ["--eval.batch_size=2", "--output_dir=played", "--policy.background=true"]
-    call(tools / "lerobot-eval", PLUGIN, f"--policy.path={folder}", *words)
+    call(tools / "lerobot-eval", f"--policy.path={folder}", *words)
     assert json.loads(Path("played/eval_info.json").read_text())["overall"]["n_episodes"] == 2
 
     camera = robowb.open_dataset(data).cameras[0]

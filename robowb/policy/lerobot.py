@@ -6,10 +6,11 @@
 __all__ = ['SPEC_FILE', 'SPEC_FORMAT', 'LeRobotPolicy', 'open_lerobot', 'from_lerobot']
 
 # %% ../../nbs/policy/lerobot.ipynb #8708ae8b
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,14 @@ SPEC_FILE = "robowb_spec.json"
 SPEC_FORMAT = 1
 
 
+@contextlib.contextmanager
+def _seeded_by(rng: np.random.Generator) -> Iterator[None]:
+    """LeRobot's policies draw from torch's generator, which here follows the episode's own."""
+    with fork_rng():
+        seed_all(int(rng.integers(2**62)))
+        yield
+
+
 class LeRobotPolicy(SpecifiedPolicy):
     """A LeRobot policy with its processors. `spec` has its cameras and columns by LeRobot's keys.
 
@@ -145,10 +154,10 @@ class LeRobotPolicy(SpecifiedPolicy):
     def _observations(self, batch: Observations) -> list[dict[str, Any]]:
         """Each episode's newest observation, as a batch of one in LeRobot's form."""
         given = network_input(self.spec, batch, self.uses)
-        tensors = {key: frames / 255 for key, frames in given["images"].items()}
         # Some policies read further columns of their dataset.
         further = self.parts.policy.config.input_features.keys() & batch.keys()
-        tensors |= {key: batch[key].float() for key in further}
+        tensors = {key: batch[key].float() for key in further}
+        tensors |= {key: frames / 255 for key, frames in given["images"].items()}
         tensors |= {key: values.float() for key, values in given.get("columns", {}).items()}
         tensors |= {STATE: given["state"]} if "state" in given else {}
         device = self.device
@@ -176,13 +185,12 @@ class LeRobotPolicy(SpecifiedPolicy):
     def __call__(self, batch: Observations) -> NDArray[np.float32]:
         """Each episode's next action, as a chunk of one. Call it at every step."""
         self.before_planning()
+        observations = self._observations(batch)
         actions = []
-        episodes = zip(self._observations(batch), batch["memory"], batch["rng"], strict=True)
-        if batch["memory"][0].get(_IS_UNSEEDED):
-            actions = [self._action(observation, memory) for observation, memory, _ in episodes]
-        with fork_rng():
-            for observation, memory, rng in episodes:
-                seed_all(int(rng.integers(2**62)))
+        for observation, memory, rng in zip(
+            observations, batch["memory"], batch["rng"], strict=True
+        ):
+            with contextlib.nullcontext() if memory.get(_IS_UNSEEDED) else _seeded_by(rng):
                 actions.append(self._action(observation, memory))
         return torch.stack(actions).numpy()
 

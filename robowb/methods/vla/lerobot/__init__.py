@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lerobot.configs.policies import PreTrainedConfig
@@ -22,10 +22,12 @@ from lerobot.processor import make_default_pre_post_processors
 from torch import Tensor, nn
 
 from ....base.errors import BadInput
-from ..backbone import LoadedVLM, load_vlm, save_without_weights
 from ..config import SCRATCH, STATE, PolicyConfig, Robot
-from ..model import Actor, Embodiment, PolicyNetwork
 from ....policy.lerobot_keys import camera_bytes, camera_keys, check_served_features
+
+# Every LeRobot command imports this module, so the network is imported only when it is built.
+if TYPE_CHECKING:
+    from robowb.methods.vla.model import Actor, Embodiment, PolicyNetwork
 
 # %% ../../../../nbs/methods/vla/lerobot/public.ipynb #7625aaac
 EXPORT_FORMAT = 1
@@ -99,11 +101,14 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
     name = "robowb_vla"
 
     def __init__(
-        self, config: RobowbVLAConfig, model: PolicyNetwork | None = None, **_: Any
+        self, config: RobowbVLAConfig, model: "PolicyNetwork | None" = None, **_: Any
     ) -> None:
         super().__init__(config)
         config.validate_features()
         if model is None:
+            from robowb.methods.vla.backbone import load_vlm
+            from robowb.methods.vla.model import PolicyNetwork
+
             design = PolicyConfig(**config.design)
             where = {"revision": config.pretrained_revision}
             vlm = load_vlm(design, str(config.pretrained_path), subfolder=_BACKBONE, **where)
@@ -112,6 +117,8 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self._actor: Actor | None = None
 
     def _save_pretrained(self, save_directory: Path) -> None:
+        from robowb.methods.vla.backbone import LoadedVLM, save_without_weights
+
         super()._save_pretrained(save_directory)
         backbone = self.model.slow.backbone
         loaded = LoadedVLM(backbone.vlm, backbone.words, backbone.scaling)
@@ -122,7 +129,7 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
         task = batch.get("task") if self.config.task is None else self.config.task
         return {"images": images, "state": batch.get(STATE), "task": task}
 
-    def _acting(self) -> Actor:
+    def _acting(self) -> "Actor":
         if self._actor is None:
             how = ("n_action_steps", "refresh_every", "background")
             self._actor = self.model.actor(**{name: getattr(self.config, name) for name in how})
@@ -160,7 +167,7 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
 
 # %% ../../../../nbs/methods/vla/lerobot/public.ipynb #13aa43ea
 def _config(
-    policy: PolicyNetwork, embodiment: Embodiment, cameras: Mapping[str, str]
+    policy: "PolicyNetwork", embodiment: "Embodiment", cameras: Mapping[str, str]
 ) -> RobowbVLAConfig:
     design = policy.design
     robot = embodiment.robot
@@ -183,8 +190,8 @@ def _config(
 
 
 def export(
-    policy: PolicyNetwork,
-    embodiment: Embodiment,
+    policy: "PolicyNetwork",
+    embodiment: "Embodiment",
     folder: Path,
     cameras: Mapping[str, str],
     n_action_steps: int,
