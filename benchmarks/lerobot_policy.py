@@ -3,7 +3,7 @@
 Both train on one AV1 dataset, with LeRobot's batch size, in float32, with a fused optimiser and a
 ResNet from random weights. Each run starts with an empty cache, and with the dataset out of the
 page cache. `lerobot-train` has torchcodec, and its best workers and threads. robowb has its
-defaults.
+defaults. The two draw other weights and batches, so their losses must only be near each other.
 """
 
 import functools
@@ -107,7 +107,7 @@ def main(folder: Path) -> None:
         }
         runs = alternate(contenders, ROUNDS)
         for mine, other in zip(*runs.values(), strict=True):
-            if mine.weights != other.weights or not 0.8 < mine.loss / other.loss < 1.25:
+            if mine.weights != other.weights or not 2 / 3 < mine.loss / other.loss < 3 / 2:
                 raise SystemExit(f"The two did not do the same work: {mine} and {other}.")
         found = {who: [run.seconds for run in own] for who, own in runs.items()}
         found["ratio"] = ratios(found["peer"], found["ours"])

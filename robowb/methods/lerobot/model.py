@@ -51,6 +51,31 @@ def _processors(config: Any, statistics: dict[str, Any]) -> tuple[Any, Any]:
         pre, post = make_pre_post_processors(config, folder, dataset_stats=statistics, **changes)
     return pre, post
 
+# %% ../../../nbs/methods/lerobot/model.ipynb #1ea6bc0f
+_FEWEST_WEIGHTS = 2**18
+_FEWEST_ROWS = 64
+
+
+def _to_onednn(layer: nn.Linear, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not given or not layer.training or torch.compiler.is_compiling():
+        return given
+    rows = given[0]
+    is_float = rows.dtype == layer.weight.dtype == torch.float32
+    is_plain = rows.is_cpu and is_float and not torch.is_autocast_enabled("cpu")
+    is_large = rows.numel() >= _FEWEST_ROWS * layer.in_features
+    return (rows.to_mkldnn(),) if is_plain and is_large else given
+
+
+def _from_onednn(layer: nn.Module, given: Any, output: Tensor) -> Tensor:
+    return output.to_dense() if output.is_mkldnn else output
+
+
+def _prefer_onednn(policy: nn.Module) -> None:
+    for layer in policy.modules() if torch.backends.mkldnn.is_available() else ():
+        if type(layer) is nn.Linear and layer.weight.numel() >= _FEWEST_WEIGHTS:
+            layer.register_forward_pre_hook(_to_onednn)
+            layer.register_forward_hook(_from_onednn)
+
 # %% ../../../nbs/methods/lerobot/model.ipynb #0c72183f
 class LeRobotModel(nn.Module):
     """`policy` is LeRobot's module. Calling this with a batch gives the policy's loss and its log.
@@ -84,6 +109,7 @@ class LeRobotModel(nn.Module):
         if lora and not hasattr(self.policy, "peft_config"):
             with explained("LeRobot cannot add LoRA", "Here that option is lora.target_modules."):
                 self.policy = self.policy.wrap_with_peft(peft_cli_overrides=dict(lora))
+        _prefer_onednn(self.policy)
         self.with_processors()
         self.train()
 
