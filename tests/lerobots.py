@@ -20,7 +20,7 @@ DIFFUSION = {"down_dims": [8, 16], "horizon": 8, "n_action_steps": 3, "drop_n_la
 DIFFUSION |= {"num_inference_steps": 2, "scheduler_warmup_steps": 1, **NO_DOWNLOAD}
 VQBET = {"gpt_n_layer": 1, "gpt_n_head": 2, "gpt_input_dim": 16, "gpt_output_dim": 16}
 VQBET |= {"gpt_hidden_dim": 16, "vqvae_embedding_dim": 8, "n_vqvae_training_steps": 2}
-VQBET |= {"crop_shape": [24, 24], "n_obs_steps": 2, "scheduler_warmup_steps": 1, **NO_DOWNLOAD}
+VQBET |= {"crop_shape": [24, 48], "n_obs_steps": 2, "scheduler_warmup_steps": 1, **NO_DOWNLOAD}
 
 
 def smolvla(folder):

@@ -173,6 +173,4 @@ def test_a_policy_without_history_runs_through_the_policy_server(monkeypatch):
         remote = ["--inference.type=remote", f"--inference.endpoint={address}"]
         actions = on_the_robot(*remote, "--inference.deployment=room", "--inference.semantics=room")
         command.terminate()
-    # The robot holds its position until the first chunk has come.
-    moves = actions[abs(actions).max(1) < 20]
-    np.testing.assert_array_equal(moves[0], played_by_us(policy, 7, 1)[0])
+    np.testing.assert_array_equal(actions[0], played_by_us(policy, 7, 1)[0])

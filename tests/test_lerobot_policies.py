@@ -238,7 +238,7 @@ def test_the_notebook_takes_single_fields_and_its_report_has_the_scores():
     assert not [out for out in outputs("run/notebook.ipynb") if "Warning" in out.get("text", "")]
     run = robowb.Run("run")
     assert run.load().policy.config.chunk_size == 9 and run.result["metrics"]["mean_length"] == 200
-    again = cli("eval", "run", "-p", "policy.n_action_steps", 2, "-p", "eval_episodes", 1, "--json")
+    again = cli("eval", "run", "-p", "execute", 2, "-p", "eval_episodes", 1, "--json")
     assert json.loads(again.stdout)["metrics"]["mean_length"] == 200
     cli("report", "run")
     assert "LeRobot's policies" in Path("run/report.html").read_text().replace("&#39;", "'")
@@ -247,7 +247,8 @@ def test_the_notebook_takes_single_fields_and_its_report_has_the_scores():
 @pytest.mark.exhaustive
 def test_a_sweep_varies_one_field_and_a_plugins_policy_trains(monkeypatch):
     fixed = {"preset": "smoke", "eval_episodes": 0, "hold_out": True, "policy.dropout": 0}
-    found = robowb.sweep("lerobot", {"policy.chunk_size": [8, 9]}, parameters=fixed, out="sweep")
+    grid = {"policy.chunk_size": [8, 9]}
+    found = robowb.sweep(notebook="lerobot", grid=grid, parameters=fixed, out="sweep")
     assert found.runs["group"].tolist() == ["policy.chunk_size=8", "policy.chunk_size=9"]
     assert "differs" not in "".join(found.runs["note"]).replace("in data", "")
     model = robowb.Run("sweep/policy.chunk_size=9").load()

@@ -82,7 +82,7 @@ def test_a_folder_takes_more_policies_but_no_other_episodes_or_weights(runs):
     before = files_of("played")
     for words, advice in [
         (["a=runs/seed=1", *PLAY], "a had other weights"),
-        (["a=runs/seed=0", *PLAY, "--execute", 1], "a had other weights or settings"),
+        (["a=runs/seed=0", *PLAY, "--execute", 1], "a was played with execute="),
         (["a=runs/seed=0", *PLAY[:-1], 5], "was played with episodes=4"),
         (["a=runs/seed=0", "runs/sed=1", *PLAY], "Did you mean"),
         (["a=runs/seed=0", *PLAY, "-p", "size", 32], "recorded at 16x16"),

@@ -348,7 +348,9 @@ def _values(members: Sequence[Member], kind: str) -> dict[str, set[str]]:
 def caveats(members: Sequence[Member], baseline: Sequence[Member]) -> str:
     """What differs between a group and the baseline, and within it, that no label shows."""
     labelled = set(members[0].parameters)
-    labelled |= {f"{name.partition('.')[0]}_options" for name in labelled if "." in name}
+    # `policy.x` is one of `policy_options`, and of the configuration that they make.
+    owners = {name.partition(".")[0] for name in labelled if "." in name}
+    labelled |= {f"{owner}_{whole}" for owner in owners for whole in ("options", "config")}
     # How a policy in a folder of rollouts was trained is not known.
     kinds = ["training"] * (not (members[0].played or baseline[0].played)) + ["evaluation"]
     between = []

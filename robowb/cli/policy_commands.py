@@ -105,6 +105,14 @@ def _entrants(words: Sequence[str]) -> list[_Entrant]:
     }
     for own in entrants:
         own.group = own.group or labels.get(own.path, own.name)
+    runs, folders = (
+        {own.group for own in entrants if own.is_run == kind} for kind in (True, False)
+    )
+    for group in runs & folders:
+        raise BadInput(
+            f"{group} names both runs and folders. A folder may be an export of one of the runs, "
+            "which would count as another seed. Give the folders a name of their own."
+        )
     return entrants
 
 

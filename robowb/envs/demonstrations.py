@@ -98,6 +98,11 @@ def simulator_for(
                 f"No simulator is known for {shown(episodes.path)}. To play rollouts, give env."
             )
         return None
+    if isinstance(env, Simulator):
+        # Rollouts record the options that were given, and comparisons report those that differ.
+        usual = simulator(env.name).described_options()
+        changed = {k: v for k, v in env.described_options().items() if v != usual.get(k)}
+        env, options = env.name, changed | dict(options)
     env = simulator(env, **options)
     return env if episodes.cameras else without_cameras(env)
 

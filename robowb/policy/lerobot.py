@@ -83,7 +83,8 @@ def _set_acting(policy: Any, spec: PolicySpec, execute: Any, ensemble: Any) -> N
             policy.temporal_ensembler = ACTTemporalEnsembler(coefficient, config.chunk_size)
     elif coefficient is not None:
         raise BadInput(f"LeRobot's {config.type} has no temporal ensembling. Leave ensemble out.")
-    if execute is not None:
+    # VQ-BeT always executes its whole chunk.
+    if execute is not None and execute != getattr(config, "action_chunk_size", None):
         if "n_action_steps" not in fields:
             raise BadInput(f"LeRobot's {config.type} has no n_action_steps. Leave execute out.")
         changes["n_action_steps"] = checked_execute(execute, spec)

@@ -35,8 +35,8 @@ def record_plan(
         record = read_json(file, PLAYED_FORMAT)
         for key in (key for key in episodes if record["episodes"].get(key) != episodes[key]):
             raise BadInput(
-                f"{shown(folder)} was played with {key}={record['episodes'].get(key)}, and this is "
-                f"{episodes[key]}. Give a new folder as --out."
+                f"{shown(folder)} was played with {key}={record['episodes'].get(key)}, and you ask "
+                f"for {episodes[key]}. Give a new folder as --out."
             )
         known = {own["name"]: own for own in record["policies"]}
     elif any(own.name[0] != "." for own in folder.iterdir()):
@@ -44,6 +44,12 @@ def record_plan(
             f"{shown(folder)} is in use, and robowb replaces nothing. Give a new folder."
         )
     for own in policies:
+        for key in ("execute", "ensemble"):
+            if (was := known.get(own["name"], own).get(key)) != own.get(key):
+                raise BadInput(
+                    f"In {shown(folder)}, {own['name']} was played with {key}={was}, and now has "
+                    f"{own.get(key)}. Give it another name, as NAME={own['source']}."
+                )
         if known.get(own["name"], own)["digest"] != own["digest"]:
             raise BadInput(
                 f"In {shown(folder)}, {own['name']} had other weights or settings than "

@@ -362,9 +362,10 @@ class Rollouts:
         notes += [
             "A lead is in points, on the same episodes, and p is McNemar's exact test."
         ] * bool(self._scored and self._first and names[1:])
-        notes += ["mean_max_reward is the mean of each episode's best reward."] * (
-            self._has_partial_credit
-        )
+        notes += [
+            "mean_max_reward is the mean of each episode's best reward, and its p is a paired "
+            "t-test's."
+        ] * self._has_partial_credit
         notes += ["There is no expert."] * ("random" in names and "expert" not in names)
         parts = [
             table([self._line(policy) for policy in names]),

@@ -94,5 +94,8 @@ class RoomRobot(Robot):
         return dict(zip(JOINTS, seen["agent_pos"].tolist(), strict=True)) | {"top": seen["pixels"]}
 
     def send_action(self, action):
-        self.room.step(np.float32([action[name] for name in JOINTS]))
+        wanted = np.float32([action[name] for name in JOINTS])
+        # Until the server's first chunk has come, LeRobot sends the robot its own position.
+        if (wanted != self.room.seen["agent_pos"]).any():
+            self.room.step(wanted)
         return action

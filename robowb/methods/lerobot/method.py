@@ -176,8 +176,11 @@ class LeRobot(PresetMethod):
         return {
             "policy": config.type,
             "pretrained": folder and digest(list(map(content_digest, weights))),
+            "policy_config": config_text(config),
             # A manifest sorts a dict's keys, and the order of the cameras matters.
-            "lerobot": [config_text(config), json.dumps(features), statistics, dataset.fps],
+            "features": json.dumps(features),
+            "scaling": statistics,
+            "fps": dataset.fps,
         }
 
     def train_data(self) -> PolicySamples:
@@ -190,7 +193,7 @@ class LeRobot(PresetMethod):
     # Training
 
     def _stored_config(self) -> Any:
-        return config_from_text(self.facts["lerobot"][0])
+        return config_from_text(self.facts["policy_config"])
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The preset's options, with the policy's own learning rate, clipping and schedule."""
@@ -206,7 +209,7 @@ class LeRobot(PresetMethod):
         return super().defaults(given) | own | {"schedule": "own" if has_schedule else "constant"}
 
     def build_model(self) -> LeRobotModel:
-        _, features, statistics, fps = self.facts["lerobot"]
+        features, statistics, fps = (self.facts[name] for name in ("features", "scaling", "fps"))
         config = self._stored_config()
         config.pretrained_path = pretrained_folder(self.policy)
         return LeRobotModel(config, json.loads(features), statistics, fps, self._lora())
