@@ -29,7 +29,7 @@ test: dev ## every check that CI runs
 	$(SHARING_CORES) $(BIN)/pytest -n 3 --dist loadgroup
 
 dev:
-	@scripts/setup.sh dev lerobot metaworld peers peft pusht transformers wan
+	@scripts/setup.sh dev imagecodecs lerobot metaworld peers peft pusht transformers wan
 
 cells: dev ## only the library notebooks' own cells
 	$(SHARING_CORES) XDG_STATE_HOME="$(CURDIR)/.venv/state" $(BIN)/nbdev-test --n-workers 2
@@ -60,7 +60,7 @@ slurm-test: dev ## the tests of Slurm jobs, beside a Slurm of their own; needs r
 
 browser-test: dev ## JupyterLab and the reports in Chromium; leaves its pictures in screenshots/
 	@scripts/setup.sh browser
-	$(BIN)/pytest -m browser tests/test_browser.py
+	$(BIN)/pytest -m browser tests/test_browser.py tests/test_viewer.py
 
 wheel-test: setup ## install a built wheel outside this folder, and use it as a stranger would
 	scripts/try_install.sh wheel

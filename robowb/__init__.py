@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Augment', 'BadInput', 'Comparison', 'Episodes', 'Evaluation', 'Gather', 'Method', 'Mixture', 'Normalizer', 'Policy',
            'PresetMethod', 'Rollouts', 'Run', 'RunFailed', 'Sampled', 'Step', 'Stopped', 'Term', 'Total', 'Windows',
-           'collect', 'compare', 'configure', 'fit', 'load_policy', 'make_env', 'open_dataset', 'plot_actions',
-           'plot_metrics', 'read_metrics', 'roll_out', 'sweep']
+           'collect', 'compare', 'concat', 'configure', 'fit', 'load_policy', 'make_env', 'open_arrays', 'open_dataset',
+           'plot_actions', 'plot_metrics', 'read_metrics', 'roll_out', 'sweep']
 
 # %% ../nbs/public.ipynb #0d7386c4
 import importlib
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from robowb.api import Run, configure, fit, load_policy, plot_metrics
     from robowb.base.errors import BadInput, RunFailed, Stopped
     from robowb.data.augment import Augment
-    from robowb.data.dataset import Episodes, open_dataset
+    from robowb.data.dataset import Episodes, concat, open_arrays, open_dataset
     from robowb.data.mixtures import Mixture
     from robowb.data.normalizer import Normalizer
     from robowb.data.windows import Sampled, Windows
@@ -55,10 +55,12 @@ _all_ = [
     "Windows",
     "collect",
     "compare",
+    "concat",
     "configure",
     "fit",
     "load_policy",
     "make_env",
+    "open_arrays",
     "open_dataset",
     "plot_actions",
     "plot_metrics",
@@ -80,7 +82,7 @@ _HOMES = {
     "Mixture": "data.mixtures",
     "Normalizer": "data.normalizer",
     **dict.fromkeys(["Sampled", "Windows"], "data.windows"),
-    "open_dataset": "data.dataset",
+    **dict.fromkeys(["concat", "open_arrays", "open_dataset"], "data.dataset"),
     "collect": "envs.collect",
     "make_env": "envs.registry",
     "roll_out": "envs.rollouts",

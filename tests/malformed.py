@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+from lab_formats import aloha, framed, jpeg, rlds, with_videos
 from numpy.lib import format as npy
 from recordings import TOP, edit_info, edit_table, record
 
@@ -360,6 +361,47 @@ def links_that_multiply(root):
         (folder := root / f"data/{level}").mkdir()
         for name in "ab":
             (folder / name).symlink_to(f"../{level + 1}")
+
+
+@case(
+    "the limit is",
+    d4rl=({"observations": announced(10**10), "actions": announced(10**10), "terminals": [0]},),
+    maniskill=({"traj_0/actions": announced(10**10, 8)},),
+    minari=({"episode_0/actions": [1], "episode_0/image": announced(1, 10**9, dtype="u1")},),
+)
+def other_layout(root, datasets):
+    return flat(root, ep_len=None, action=None, **datasets)
+
+
+@case("pixels")
+def aloha_jpeg(root):
+    content = bytearray(jpeg(np.zeros((8, 8, 3), np.uint8)))
+    at = content.index(b"\xff\xc0") + 5
+    content[at : at + 4] = struct.pack(">HH", 60000, 60000)
+    with h5py.File(aloha(root, {0: 1}) / "episode_0.hdf5", "r+") as file:
+        file["observations/images/huge"] = np.frombuffer(content, np.uint8)[None]
+
+
+@case("an episode of")
+def rlds_record(root):
+    (shard,) = rlds(root, {"train": [[2]]}).glob("*.tfrecord*")
+    shard.write_bytes(framed(b"", claimed=10**12))
+
+
+@case("lists too many episodes")
+def rlds_episodes(root):
+    info = rlds(root, {"train": [[2]]}) / "dataset_info.json"
+    info.write_text(info.read_text().replace('["1"]', f'["{10**15}"]'))
+
+
+@case("the limit is")
+def rlds_zlib(root):
+    rlds(root, {"train": [[2]]}, {"steps/wide": ([4096], "zlib", [b""] * 10**5)})
+
+
+@case("the limit is")
+def zarr_beside_videos(root):
+    with_videos(root, [3], ends=[10**13])
 
 
 def verdict(path, episodes=None):

@@ -19,14 +19,14 @@ ENCODERS = {
     "h264": ("libx264", {"g": "12", "bf": "3", "crf": "20", "sc_threshold": "0"}),
     "mpeg4": ("mpeg4", {"g": "6", "bf": "2", "b": "2M"}),
 }
-_REAL = ROOT.parent / "shared/data/lerobot"
+_REAL = ROOT.parent / "shared/data"
 
 
-def real(name):
+def real(name, folder="lerobot"):
     """One of the real recordings, which are not part of the repository."""
-    if not (_REAL / name).exists():
+    if not (_REAL / folder / name).exists():
         pytest.skip("needs the real recordings")
-    return _REAL / name
+    return _REAL / folder / name
 
 
 def marked(episode, frame):

@@ -201,6 +201,20 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
     command = add("check", "find what will hurt training; exits 2 if episodes are unreadable")
     command.add_argument("--quick", action="store_true", help="do not decode every frame")
 
+    viewing = add("view", "write one offline HTML file, in which to sort and watch the episodes")
+    viewing.add_argument("--out", required=True, metavar="FILE.html", help="the file to write")
+    viewing.add_argument(
+        "--videos", metavar="N", help="how many episodes get their cameras; by default, what fits"
+    )
+    viewing.add_argument(
+        "--policy",
+        metavar="RUN",
+        help="a run or an export: draw its actions, and rank the episodes by its error",
+    )
+    viewing.add_argument(
+        "--trust", action="store_true", help="agree to run the code in somebody else's policy"
+    )
+
     caching = add(
         "cache", "decode a dataset's frames into the cache; without PATH, list the cache", False
     )
@@ -225,7 +239,7 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
     converting.add_argument(
         "--codec",
         metavar="NAME",
-        help="for lerobot av1 (the default), h264 or png; for webdataset png (the default) or jpeg",
+        help="for lerobot png (the default), av1 or h264; for webdataset png (the default) or jpeg",
     )
     converting.add_argument(
         "--chunk", metavar="N", help="for webdataset, the actions in each sample; by default 16"
@@ -234,6 +248,7 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
         command.add_argument(
             "--size", metavar="SIZE", help="resize the frames: one side, or HEIGHTxWIDTH"
         )
+    for command in (viewing, caching, converting):
         command.add_argument(
             "--skip-bad", action="store_true", help="leave out unreadable episodes, and say which"
         )

@@ -14,7 +14,7 @@ import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ from ..base.errors import BadInput, check_names, suggestion
 from .index import Index, Ints
 from .limits import MOST_LISTED_IDS
 from .rules import as_first_released
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # %% ../../nbs/data/columns.ipynb #cc0202f4
 # Columns that only number the rows. A writer makes its own.
@@ -60,6 +63,8 @@ class Vector:
         self.parts: list[tuple[str, slice]] = []
         #: A name for each dimension.
         self.labels: list[str] = []
+        #: The labels for people: each after its part of the robot, where the dataset names that.
+        self.titles: list[str] = []
         for name in map(index.known_as, self.names):
             cut = (
                 None if name in index.columns else re.fullmatch(r"(.*)\[(-?\d+)?:(-?\d+)?\]", name)
@@ -93,12 +98,17 @@ class Vector:
                 )
             self.parts.append((column, slice(*part.indices(width)[:2])))
             self.labels += labels[part]
+            groups = index.about["groups"].get(column, [])
+            groups = groups if len(groups) == width else [""] * width
+            pairs = zip(groups[part], labels[part], strict=True)
+            self.titles += [": ".join(filter(None, pair)) for pair in pairs]
 
     def reordered(self, order: Sequence[int]) -> "Vector":
         """The same dimensions in another order."""
         other = copy.copy(self)
         other.parts = []
         other.labels = [self.labels[place] for place in order]
+        other.titles = [self.titles[place] for place in order]
         dimensions = [(name, n) for name, part in self.parts for n in range(part.start, part.stop)]
         for name, number in (dimensions[place] for place in order):
             other.parts.append((name, slice(number, number + 1)))
@@ -215,7 +225,7 @@ def id_list(what: str, ids: Any) -> Ints:
 type Floats = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Statistics:
     """One value for each dimension. `count` is how many were finite; with none, the rest are 0."""
 
@@ -226,6 +236,21 @@ class Statistics:
     q01: Floats
     q99: Floats
     max: Floats
+    names: Sequence[str] = ()
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each dimension, by its name."""
+        import pandas as pd
+
+        numbers = {name: values for name, values in vars(self).items() if name != "names"}
+        return pd.DataFrame(numbers, list(self.names) or None).astype({"count": int})
+
+    def __repr__(self) -> str:
+        return str(self.table().to_string(float_format="{:.4g}".format))
+
+    def _repr_html_(self) -> str:
+        table = self.table().to_html(float_format="{:.4g}".format, border=0)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
 
     def is_nothing(self, spread: Floats) -> NDArray[np.bool_]:
         """Which spreads are within the float32 rounding error of the mean."""
@@ -237,7 +262,7 @@ class Statistics:
         return self.is_nothing(self.std)
 
 
-def statistics_of(rows: NDArray[Any]) -> Statistics:
+def statistics_of(rows: NDArray[Any], names: Sequence[str] = ()) -> Statistics:
     """The statistics of an array with a row for each sample."""
     found = []
     for column in rows.reshape(len(rows), -1).T:
@@ -246,7 +271,8 @@ def statistics_of(rows: NDArray[Any]) -> Statistics:
         found.append(
             [len(finite), values.mean(), values.std(), *np.quantile(values, [0, 0.01, 0.99, 1])]
         )
-    return Statistics(*np.array(found).T.copy())
+    count, mean, std, low, q01, q99, high = np.array(found).T.copy()
+    return Statistics(count, mean, std, low, q01, q99, high, names)
 
 # %% ../../nbs/data/columns.ipynb #ecbecee9
 _PAIRS = {"standard": [("mean", "std")], "quantile": [("q01", "q99"), ("min", "max")]}
@@ -284,7 +310,8 @@ def _completed(given: Mapping[str, Any], mode: str) -> Statistics:
         raise BadInput(f"{pair[1]} is below {0 if mode == 'standard' else pair[0]}. Correct it.")
     low, high = (first, first) if mode == "standard" else (first, second)
     usual = {"mean": (low + high) / 2, "std": (high - low) / 2, "count": np.ones(len(low))}
-    return Statistics(**usual | {"min": low, "q01": low, "q99": high, "max": high} | known)
+    fields: dict[str, Any] = usual | {"min": low, "q01": low, "q99": high, "max": high} | known
+    return Statistics(**fields)
 
 
 def given_statistics(given: Any, mode: str) -> Statistics:

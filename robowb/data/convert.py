@@ -38,12 +38,12 @@ from ..base.progress import Progress, note, shown
 from ..base.values import as_spelt, at_least, convert, some
 from .columns import BOOKKEEPING
 from .episodes import BaseEpisodes, Episode
-from .formats import HDF5_ENDINGS, UNFINISHED
 from .images import Picture, Size, read_size
 from .index import USUAL, Ints
 from .readers.hdf5 import FLAT_FORMAT
 from .readers.reader import close_handles
 from .readers.webdataset import PACK_FORMAT, PACK_KIND, sample_key
+from .recognition import HDF5_ENDINGS, UNFINISHED
 
 # %% ../../nbs/data/convert.ipynb #dbd9ad0e
 def unique_names(names: Iterable[str], forbidden: str, taken: Collection[str] = ()) -> list[str]:
@@ -69,6 +69,17 @@ def _has_own_clock(episodes: BaseEpisodes) -> bool:
     steps = np.concatenate([np.arange(length) for length in episodes.lengths])
     times = episodes.values("timestamp")[:, 0]
     return not episodes.fps or not np.allclose(times, steps / episodes.fps, atol=1e-4)
+
+
+def _without_folders(record: dict[str, Any]) -> dict[str, Any]:
+    """A dataset's record with only the names of its paths, for a dataset that may be published."""
+    edits = [
+        edit | {"datasets": list(map(_without_folders, edit["datasets"]))}
+        if "datasets" in edit
+        else edit
+        for edit in record.get("edits", [])
+    ]
+    return record | {"path": Path(record["path"]).name} | ({"edits": edits} if edits else {})
 
 
 class Conversion:
@@ -155,10 +166,7 @@ class Conversion:
 
     def about(self, names: Mapping[str, str], cameras: Mapping[str, str]) -> dict[str, Any]:
         """What the new dataset records of itself and of its source."""
-        source = self.episodes.record() | {
-            "path": self.episodes.path.name,
-            "left_out": self.left_out,
-        }
+        source = _without_folders(self.episodes.record()) | {"left_out": self.left_out}
         labels = {new: self.vectors[name].labels for name, new in names.items()}
         after = set(self.episodes._index.about["after_action"])
         follow = [new for old, new in cameras.items() if self.episodes._cameras[old] in after]
@@ -167,6 +175,7 @@ class Conversion:
         ]
         return {
             "subsets": self.episodes.subsets,
+            "pieces": self.episodes.pieces,
             "after_action": follow,
             "depth_units": {cameras[name]: depth.unit for name, depth in self.depth.items()},
             "fps": self.episodes.fps,
@@ -338,6 +347,9 @@ def write_lerobot(
     wanted = (f"observation.images.{short_name(name)}" for name in conversion.sizes)
     cameras = dict(zip(conversion.sizes, unique_names(wanted, r"[^\w.-]"), strict=True))
     names = conversion.column_names("observation.state", {"task", "size", *cameras.values()})
+    # LeRobot's statistics take every feature with `image` in its name for a camera.
+    spelt = unique_names((name.replace("image", "img") for name in names.values()), "/")
+    names = dict(zip(names, spelt, strict=True))
     texts = conversion.text_names({*names.values(), *cameras.values()})
     missing = 0
     as_text = {"dtype": "string", "shape": (1,), "names": None}
@@ -391,6 +403,7 @@ def write_lerobot(
         "source": about["source"],
         "source_ids": episodes.ids,
         "subsets": {name: [places[n] for n in ids] for name, ids in about["subsets"].items()},
+        "pieces": [[places[n] for n in ids] for ids in about["pieces"]],
         "after_action": about["after_action"],
     }
     write_json(folder / "meta/robowb.json", {**record, **(more or {})})
@@ -582,11 +595,7 @@ def convert_episodes(
     """Write the episodes, and return the path that opens them."""
     is_chosen = codec is not None
     path, to, codec, chunk = check_request(out, to, codec, chunk)
-    if path.is_relative_to(os.path.realpath(episodes.path)):
-        raise BadInput(
-            f"{shown(path)} is inside the dataset, which is never modified. Give a folder "
-            "elsewhere as out."
-        )
+    episodes._refuse_inside(path)
     conversion = Conversion(episodes, read_size(size), codec, chunk)
     if to == "lerobot":
         colour = {

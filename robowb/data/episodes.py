@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self, overload
@@ -33,7 +34,7 @@ from robowb.data.columns import (
     name_list,
     statistics_of,
 )
-from .formats import RawDataset
+from .formats import EpisodeSource
 from .images import Picture, Size, read_size
 from .index import FAILED, USUAL, Ints
 from .limits import Finding, ids_text, report
@@ -139,7 +140,7 @@ class BaseEpisodes:
 
     def __init__(
         self,
-        source: RawDataset,
+        source: EpisodeSource,
         cameras: Any = None,
         state: Any = None,
         action: Any = None,
@@ -154,8 +155,8 @@ class BaseEpisodes:
         by_default = list(self._cameras) if cameras is None else []
         known = {name for name in source.index.columns if is_default(source.index, name)}
         for what, given, usual in [
-            ("state", state, source.reader.usual_state),
-            ("action", action, source.reader.usual_action),
+            ("state", state, source.usual_state),
+            ("action", action, source.usual_action),
         ]:
             fitting = (names for names in usual if set(names) <= known)
             if (
@@ -171,6 +172,8 @@ class BaseEpisodes:
         self._skipped: list[Finding] = []
         self._known: dict[str, Any] = {}
         self._origin: dict[str, str] = {}
+        #: The edits that have made these episodes, in their order.
+        self.edits: list[dict[str, Any]] = []
         self.path: Path = source.path
         self.format: str = source.index.about["format"]
         self.robot: str | None = source.index.about["robot"]
@@ -223,8 +226,18 @@ class BaseEpisodes:
     @property
     def files(self) -> list[Path]:
         """The file that has each episode's rows."""
-        root = self._source.reader.root.absolute()
-        return [root / self._index.file(position) for position in self._positions.tolist()]
+        return list(map(self._source.file, self._positions.tolist()))
+
+    def origins(self) -> list[tuple[EpisodeSource, int]]:
+        """For each episode, the unedited dataset and the id of the recording that it is from."""
+        return list(map(self._source.origin, self._positions.tolist()))
+
+    @property
+    def pieces(self) -> list[list[int]]:
+        """For each recording that was cut into several of these episodes, their ids."""
+        own = set(self.ids)
+        found = ([n for n in ids if n in own] for ids in self._index.about["pieces"])
+        return [ids for ids in found if ids[1:]]
 
     @property
     def lengths(self) -> Ints:
@@ -444,17 +457,23 @@ class BaseEpisodes:
 
     def _split_by_chance(self, positions: Ints, share: float, seed: int) -> tuple[Ints, Ints, bool]:
         """Random training and validation positions, and whether sparing a task changed them."""
-        if len(positions) < 2:
+        # The pieces of one recording stay together.
+        ids, firsts, places = np.unique(
+            self._index.recordings[positions], return_index=True, return_inverse=True
+        )
+        if len(ids) < 2:
             raise BadInput(
                 f"One episode of {shown(self.path)} cannot be split. Add episodes, or train "
                 "without validation."
             )
-        order = np.argsort(hashed_keys(self._index.ids[positions], "split", seed)).tolist()
-        count = min(max(1, round(share * len(positions))), len(positions) - 1)
+        order = np.argsort(hashed_keys(ids, "split", seed)).tolist()
+        count = min(max(1, round(share * len(ids))), len(ids) - 1)
         chosen = order[:count]
         if not as_first_released():
-            chosen = held_out_by_chance(order, self._texts(self._index.starts[positions]), count)
-        return np.delete(positions, chosen), np.sort(positions[chosen]), chosen != order[:count]
+            tasks = self._texts(self._index.starts[positions[firsts]])
+            chosen = held_out_by_chance(order, tasks, count)
+        is_held_out = np.isin(places, chosen)
+        return positions[~is_held_out], positions[is_held_out], chosen != order[:count]
 
     def _parts(self, train: Ints, held_out: Ints, new_choice: str, tell: Tell) -> tuple[Self, Self]:
         first, second = self._subset(train), self._subset(held_out)
@@ -519,7 +538,9 @@ class BaseEpisodes:
         """`mean`, `std`, `q01`, `q99`, `min` and `max`. Of a split, those of its training part."""
         training = self._training or self
         if (key := f"statistics of {column}") not in training._known:
-            training._known[key] = statistics_of(training.values(column))
+            training._known[key] = statistics_of(
+                training.values(column), training.vector(column).titles
+            )
         found: Statistics = training._known[key]
         return found
 
@@ -553,9 +574,18 @@ class BaseEpisodes:
             "format": self.format,
             **self._origin,
             "skipped": self.skipped,
+            **({"edits": self.edits} if self.edits else {}),
         }
 
+    def _refuse_inside(self, out: Path) -> None:
+        """Refuse to write at a resolved path that is a dataset of these episodes, or is in one."""
+        if any(out.is_relative_to(os.path.realpath(path)) for path in self._source.paths()):
+            raise BadInput(
+                f"{shown(out)} is inside the dataset, which is never modified. Give a place "
+                "elsewhere as out."
+            )
+
     def __repr__(self) -> str:
-        return (
-            f"<Episodes: {len(self):,} of {shown(self.path)}, with {self.lengths.sum():,} frames>"
-        )
+        edits = f", after {', '.join(own['edit'] for own in self.edits)}" * bool(self.edits)
+        frames = f"{self.lengths.sum():,} frames"
+        return f"<Episodes: {len(self):,} of {shown(self.path)}, with {frames}{edits}>"

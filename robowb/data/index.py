@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['USUAL', 'MOST_TEXTS_AN_EPISODE', 'READERS_REVISION', 'WIDEST_COLUMN', 'FAILED', 'names_an_instruction',
-           'choose_instruction', 'CameraEpisode', 'EpisodeRows', 'spans', 'numbered_places', 'IndexWriter', 'Index']
+           'choose_instruction', 'CameraEpisode', 'EpisodeRows', 'spans', 'numbered_places', 'IndexWriter', 'Index',
+           'read_index']
 
 # %% ../../nbs/data/index.ipynb #142231a4
 import collections
+import functools
 import math
 import os
 import re
@@ -62,7 +64,7 @@ def choose_instruction(texts: Sequence[str], columns: Mapping[str, NDArray[Any]]
 
 # %% ../../nbs/data/index.ipynb #769f6452
 # Part of the index's cache key. Raise it when a reader would index the same files differently.
-READERS_REVISION = 3
+READERS_REVISION = 4
 # A wider column is a depth map or a point cloud, and would make the index as large as the data.
 WIDEST_COLUMN = 4096
 
@@ -150,6 +152,8 @@ class IndexWriter:
 
     - `subsets`: the ids in each of the dataset's own lists of episodes, such as "train".
     - `paths`: for the path of a column or camera, the shorter name that it goes by.
+    - `pieces`: for each recording that was cut into several episodes, their ids.
+    - `groups`: for a column, the name of the part of the robot that each dimension belongs to.
     - `after_action`: the columns and cameras whose rows were recorded after the row's action.
     - `instruction`: the text column with the instructions. Unless a reader sets it, it is chosen.
     - `added`: the cameras and columns that release 0.1 did not choose by default.
@@ -161,6 +165,7 @@ class IndexWriter:
         self._row_bytes = 4
         self.about: dict[str, Any] = {"fps": None, "robot": None, "names": {}, "left_out": []}
         self.about |= {"subsets": {}, "paths": {}, "after_action": [], "added": [], "corrected": {}}
+        self.about |= {"pieces": [], "groups": {}}
         self.findings: list[Finding] = []
         self.lengths: dict[int, int] = {}
         self.files: dict[int, str] = {}
@@ -229,10 +234,11 @@ class IndexWriter:
         return columns
 
     def take_record(self, record: Mapping[str, Any]) -> None:
-        """Apply the subsets and the observation order that a conversion stored."""
+        """Apply the subsets, pieces and observation order that a conversion stored."""
         subsets = dict(record.get("subsets", {}))
         self.about["subsets"] |= {str(name): list(map(int, ids)) for name, ids in subsets.items()}
         self.about["after_action"] += map(str, record.get("after_action", ()))
+        self.about["pieces"] = [list(map(int, ids)) for ids in record.get("pieces", ())]
         self.about["instruction"] = USUAL
 
     def add(self, rows: EpisodeRows) -> None:
@@ -371,13 +377,9 @@ class IndexWriter:
 class Index:
     """A finished index. It stays usable if its cache entry is cleared."""
 
-    def __init__(self, folder: Path) -> None:
-        self.about = about = read_json(folder / "index.json")
-        whole = np.asarray(np.memmap(folder / "arrays.bin", mode="r"))
-        self.arrays: Mapping[str, NDArray[Any]] = {
-            name: np.ndarray(shape, dtype, whole, offset)
-            for name, (offset, dtype, shape) in about.pop("layout")
-        }
+    def __init__(self, about: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.about = about
+        self.arrays = arrays
         self.ids: Ints = self.arrays["ids"]
         self.lengths: Ints = self.arrays["lengths"]
         self.starts: Ints = self.arrays["starts"]
@@ -394,6 +396,12 @@ class Index:
         self.subsets: dict[str, list[int]] = about["subsets"]
         self.findings = [Finding(**finding) for finding in about.pop("findings")]
 
+    @functools.cached_property
+    def recordings(self) -> Ints:
+        """For each episode, the lowest id among those that were cut from the same recording."""
+        first = {number: min(ids) for ids in self.about["pieces"] for number in ids}
+        return np.array([first.get(number, number) for number in self.ids.tolist()], np.int64)
+
     def rows(self, positions: Ints) -> Ints:
         """The row numbers of some episodes, concatenated."""
         return spans(self.starts[positions], self.lengths[positions])
@@ -406,3 +414,14 @@ class Index:
         """The file with an episode's rows, or with its pictures from a camera."""
         number = self.arrays[f"file/{camera}" if camera else "file"][position]
         return bytes(self.arrays["files"][number]).decode(errors="surrogateescape")
+
+
+def read_index(folder: Path) -> Index:
+    """The index that an `IndexWriter` has left in a folder, memory-mapped."""
+    about = read_json(folder / "index.json")
+    whole = np.asarray(np.memmap(folder / "arrays.bin", mode="r"))
+    arrays = {
+        name: np.ndarray(shape, dtype, whole, offset)
+        for name, (offset, dtype, shape) in about.pop("layout")
+    }
+    return Index(about, arrays)

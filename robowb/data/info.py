@@ -85,6 +85,7 @@ def info_lines(episodes: BaseEpisodes, facts: Mapping[str, Any]) -> dict[str, li
             else shown(facts["path"])
         ],
         "format": [facts["format"]],
+        "edits": [", ".join(own["edit"] for own in episodes.edits)] * bool(episodes.edits),
         "robot": [facts["robot"]] * bool(facts["robot"]),
         "episodes": [f"{facts['episodes']:,}{span if facts['episodes'] > 1 else ''}"],
         "frames": [f"{frames:,} {rate}"],

@@ -201,13 +201,15 @@ def probe(path: Path) -> VideoIndex:
         )
 
 # %% ../../nbs/data/video.ipynb #81fe9425
-def encode(pictures: Iterable[Picture], fps: float, size: Size) -> bytes:
-    """An H.264 video that a browser plays. Both sides of `size` are even."""
+def encode(pictures: Iterable[Picture], fps: float, size: Size, seekable: bool = False) -> bytes:
+    """An H.264 video that a browser plays. Both sides of `size` are even.
+
+    A `seekable` one has many keyframes, and its frames in order, so that each is quickly found.
+    """
+    options = {"preset": "veryfast"} | ({"g": "15", "bf": "0", "crf": "26"} if seekable else {})
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
-        stream = container.add_stream(
-            "h264", Fraction(fps).limit_denominator(1001), {"preset": "veryfast"}
-        )
+        stream = container.add_stream("h264", Fraction(fps).limit_denominator(1001), options)
         stream.height, stream.width = size
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))))

@@ -9,6 +9,7 @@ __all__ = ['SAMPLES_READ', 'ITEMS_OF_A_LIST', 'samples_digest', 'held_samples', 
 # %% ../../nbs/engine/method_data.ipynb #c5fb581a
 import contextlib
 import copy
+import functools
 import itertools
 import mmap
 import os
@@ -28,6 +29,7 @@ from ..base.progress import note
 from ..data.cache import remembered
 from ..data.dataset import Episodes
 from ..data.episodes import noting_datasets
+from ..data.formats import EpisodeSource
 from ..data.normalizer import Normalizer
 from ..data.policy_spec import PolicySpec
 from ..data.rng import seed_all, threads
@@ -122,26 +124,31 @@ def held_samples(data: Any, depth: int = _DEEPEST) -> list[Sampled]:
     return list({id(own): own for item in items for own in held_samples(item, depth - 1)}.values())
 
 
-def _dataset(episodes: Episodes) -> str:
+def _dataset(source: EpisodeSource) -> str:
     """A digest that a dataset shares with its copies, made from evenly spaced rows."""
-    index = episodes._index
+    index = source.index
     if not index.columns:
-        return os.path.realpath(episodes.path)
+        return os.path.realpath(source.path)
     rows = [own[:: 1 + len(own) // 1000] for own in index.arrays.values() if own.dtype.kind != "S"]
     return digest(*map(np.ascontiguousarray, rows))
+
+
+def _recordings(episodes: Episodes) -> list[tuple[str, int]]:
+    """The dataset and the id that each episode had before any edit."""
+    dataset = functools.cache(_dataset)
+    return [(dataset(source), number) for source, number in episodes.origins()]
 
 
 def episodes_in(data: Any) -> set[tuple[str, int]]:
     """The dataset and the id of each episode that surely gives samples to some data."""
     if isinstance(data, Sampled):
-        places = ((_dataset(own), own.ids) for own in data.source_episodes())
-        return {(dataset, number) for dataset, ids in places for number in ids}
+        return {place for own in data.source_episodes() for place in _recordings(own)}
     if isinstance(data, ConcatDataset):
         return set[tuple[str, int]]().union(*map(episodes_in, data.datasets))
     if isinstance(data, Subset) and isinstance(windows := data.dataset, Windows):
         used = np.unique(np.searchsorted(windows._ends, data.indices, "right"))
-        dataset = _dataset(windows.episodes)
-        return {(dataset, number) for number in np.take(windows.episodes.ids, used).tolist()}
+        places = _recordings(windows.episodes)
+        return {places[number] for number in used}
     # A wrapper of another length picks samples in a way of its own.
     held = held_samples(data)
     is_whole = held and sum(map(len, held)) == len(data)

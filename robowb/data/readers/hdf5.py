@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FLAT_FORMAT', 'member', 'row_bytes', 'check_chunks', 'read_values', 'members', 'is_text', 'read_texts', 'open_hdf5',
-           'depth_of', 'sort_datasets', 'text_columns', 'Unpacking', 'Hdf5File', 'warn_of_pictures', 'FlatReader']
+           'depth_of', 'sort_datasets', 'text_columns', 'Unpacking', 'Hdf5File', 'frame_rate', 'warn_of_pictures',
+           'FlatReader']
 
 # %% ../../../nbs/data/readers/hdf5.ipynb #fdfb3755
 import contextlib
@@ -22,7 +23,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...base.errors import BadInput
-from ..images import Depth, Picture, Size, as_picture, depth_size, picture_size
+from robowb.data.images import (
+    Depth,
+    Picture,
+    Size,
+    as_picture,
+    decode_picture,
+    depth_size,
+    picture_size,
+)
 from robowb.data.index import (
     MOST_TEXTS_AN_EPISODE,
     USUAL,
@@ -261,10 +270,16 @@ class Hdf5File:
         self._dataset = functools.lru_cache(16)(functools.partial(member, self._file))
         self.close = self._file.close
 
-    def picture(self, row: int, *paths: str) -> NDArray[Any]:
-        """One row of a camera's dataset, which is at the first of some paths that has one."""
+    def picture(self, row: int, *paths: str, swap_jpeg: bool = False) -> NDArray[Any]:
+        """One row of a camera's dataset, which is at the first of some paths that has one.
+
+        A row may be a JPEG file. With `swap_jpeg`, such a file has red and blue swapped.
+        """
         found = (own for path in paths if isinstance(own := self._dataset(path), h5py.Dataset))
-        return as_picture(next(found)[row])
+        if (stored := next(found)[row]).ndim > 1:
+            return as_picture(stored)
+        decoded = decode_picture(stored.tobytes())
+        return decoded[..., ::-1].copy() if swap_jpeg else decoded
 
 # %% ../../../nbs/data/readers/hdf5.ipynb #eb6ed0ca
 def _own_record(file: Any) -> dict[str, Any]:
@@ -293,8 +308,6 @@ def _numbers(file: Any, name: str, allowance: Allowance) -> Any:
 
 
 def _layout(file: Any, allowance: Allowance) -> tuple[Ints, Ints]:
-    """Each episode's first row, and its length."""
-
     def entries(name: str) -> Ints:
         allowance.take(member(file, name).size * EPISODE_BYTES // 2, f"the episodes in {name}")
         return np.asarray(_numbers(file, name, allowance).astype(np.int64))
@@ -327,7 +340,8 @@ def _ids(file: Any, starts: Ints, allowance: Allowance) -> list[int]:
     return list(map(int, ids if whole and len(set(ids)) == len(starts) else range(len(starts))))
 
 
-def _rate(file: Any) -> float | None:
+def frame_rate(file: Any) -> float | None:
+    """The attribute `fps`, if it is a rate."""
     with contextlib.suppress(KeyError, ValueError, IndexError):
         return rate if 0 < (rate := float(np.ravel(file.attrs["fps"])[0])) < math.inf else None
     return None
@@ -358,6 +372,10 @@ class FlatReader(Reader):
 
     usual_state: ClassVar = [["proprio"], ["state"]]
 
+    def layout(self, file: Any, allowance: Allowance) -> tuple[Ints, Ints]:
+        """Each episode's first row, and its length."""
+        return _layout(file, allowance)
+
     def scan(self, index: IndexWriter) -> None:
         (name,) = self.files
         index.about["format"] = "hdf5"
@@ -370,7 +388,7 @@ class FlatReader(Reader):
     def _scan(self, index: IndexWriter, name: str, file: Any) -> None:
         record = _own_record(file)
         unpacking = Unpacking(self.root / name)
-        starts, lengths = _layout(file, allowance := unpacking.arrays)
+        starts, lengths = self.layout(file, allowance := unpacking.arrays)
         # Where robowb has named the cameras, `pixels` may be only a link to the first.
         order = record.get("cameras", ["pixels"])
         skipped = {"ep_len", "ep_offset", "pixels"} - {*order}
@@ -429,7 +447,7 @@ class FlatReader(Reader):
                 unpacking.camera(datasets[key], len(rows))
                 found.add_camera(key, numbered_places(0, rows), size, depth)
             index.add(found)
-        index.about |= {"fps": _rate(file)} | {
+        index.about |= {"fps": frame_rate(file)} | {
             key: record[key] for key in ("fps", "robot", "names") if key in record
         }
         if record:

@@ -430,6 +430,7 @@ class LeRobotReader(Reader):
             "format": f"lerobot-{meta.info['codebase_version']}",
             "fps": meta.fps(),
             "robot": robot and str(robot),
+            "groups": meta.groups(),
             "names": {
                 name: dimension_names(feature.get("names"))
                 for name, feature in meta.features.items()

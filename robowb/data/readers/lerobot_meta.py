@@ -258,15 +258,32 @@ class Metadata:
             )
             return {}
 
+    @functools.cached_property
+    def _modality(self) -> dict[str, Any]:
+        return self._optional("modality.json")
+
     def _annotations(self) -> dict[str, str]:
         """GR00T's annotations, each with the column whose numbers are rows of the tasks table."""
         found = {name: name for name in self.features if name.startswith("annotation.")}
-        listed = self._optional("modality.json").get("annotation")
+        listed = self._modality.get("annotation")
         for name, how in listed.items() if isinstance(listed, dict) else ():
             column = how.get("original_key") if isinstance(how, dict) else None
             found[f"annotation.{name}"] = str(column or f"annotation.{name}")
         # A conversion renumbers the tasks, so these indices are not valid in a converted dataset.
         return {} if self.record else found
+
+    def groups(self) -> dict[str, list[str]]:
+        """GR00T's name for the part of the robot that each dimension of a column belongs to."""
+        found = {}
+        for what, column in [("state", "observation.state"), ("action", "action")]:
+            with contextlib.suppress(AttributeError, IndexError, KeyError, TypeError, ValueError):
+                names = [""] * min(self.features[column]["shape"][0], MOST_FEATURES)
+                for name, own in self._modality[what].items():
+                    if own.get("original_key", column) == column:
+                        for place in range(len(names))[own["start"] : own["end"]]:
+                            names[place] = name
+                found[column] = names
+        return found
 
     def camera_info(self, camera: str) -> dict[str, Any]:
         """What `info.json` says of a camera's files."""

@@ -110,6 +110,8 @@ class Reader:
     #: alternative that the dataset has.
     usual_state: ClassVar[list[list[str]]] = []
     usual_action: ClassVar[list[list[str]]] = [["action"], ["actions"]]
+    #: Whether a folder of several HDF5 files in this layout is one dataset.
+    joins_files: ClassVar[bool] = False
 
     def __init__(self, root: Path, tops: Iterable[str]) -> None:
         self.root = root

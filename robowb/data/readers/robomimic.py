@@ -109,6 +109,7 @@ def _masks(file: Any, unpacking: Unpacking) -> dict[str, set[str]]:
 class RobomimicReader(Reader):
     """One file with `data/demo_N`, or a folder of them."""
 
+    joins_files = True
     usual_state: ClassVar = [
         ["gripper_states", "joint_states"],
         ["robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"],

@@ -13,7 +13,7 @@ import itertools
 import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from zarr.storage import LocalStore, ZipStore
 
 from ...base.errors import BadInput
+from ...base.imports import explain_missing_extras
 from ...base.progress import shown
 from ..images import Picture, Size, as_rgb, picture_size
 from ..index import WIDEST_COLUMN, EpisodeRows, IndexWriter, Ints, numbered_places
@@ -44,6 +45,15 @@ from .reader import Reader
 # %% ../../../nbs/data/readers/zarr.ipynb #8ff3853a
 _ENDS = "meta/episode_ends"
 _METADATA = r"/(?:\.zarray|zarr\.json)"
+
+
+@functools.cache
+def _register_image_codecs() -> None:
+    """UMI compresses its images with JPEG XL, and Diffusion Policy's caches with JPEG 2000."""
+    with explain_missing_extras():
+        from imagecodecs.numcodecs import register_codecs
+
+    register_codecs(verbose=False)
 
 
 class _Store:
@@ -96,6 +106,11 @@ class _Store:
         """An array, or `None` for a group."""
         if any(self.sizes.get(f"{name}/{n}", 0) > LARGEST_HEADER for n in (".zarray", "zarr.json")):
             raise Unreadable(f"has far too much metadata for {name}.")
+        described = [
+            file for n in (".zarray", "zarr.json") if (file := f"{name}/{n}") in self.sizes
+        ]
+        if any(b"imagecodecs_" in self.content(file) for file in described):
+            _register_image_codecs()
         found = zarr.open(self._store, path=self._prefix + name, mode="r")
         if not isinstance(found, zarr.Array):
             return None
@@ -172,15 +187,22 @@ def _camera_size(store: _Store, name: str, is_stored: bool) -> Size | None:
     return size if not is_stored or (first is not None and first.max() > 1) else None
 
 
+_UMI_POSE = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
+_UMI_POSES = [[f"robot{n}_{part}" for n in range(arms) for part in _UMI_POSE] for arms in (2, 1)]
+
+
 class ZarrReader(Reader):
     """A folder or a zip file with `meta/episode_ends`."""
 
-    usual_state: ClassVar = [["state"]]
+    usual_state: ClassVar = [["state"], ["robot_eef_pose"], *_UMI_POSES]
+    # UMI records no commands. Its trainer takes the poses that follow as the actions.
+    usual_action: ClassVar = [["action"], ["actions"], *_UMI_POSES]
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.name if path.is_file() else ""
+    def __init__(self, path: Path, beside: Sequence[str] = ()) -> None:
+        """`beside` names what belongs to the dataset in the buffer's parent folder."""
+        self._file = path.name if path.is_file() or beside else ""
         super().__init__(
-            *((path.parent, [path.name]) if path.is_file() else (path, ["data", "meta"]))
+            *((path.parent, [path.name, *beside]) if self._file else (path, ["data", "meta"]))
         )
 
     def scan(self, index: IndexWriter) -> None:
@@ -229,7 +251,11 @@ class ZarrReader(Reader):
                 problem = f"{key} lacks {missing.sum():,} of the {rows:,} rows in {_ENDS}."
                 index.fail("missing rows", problem, remedy, np.unique(ids[missing]), name, key)
         if rows:
-            index.add(found)
+            self.add_rows(index, found)
+
+    def add_rows(self, index: IndexWriter, rows: EpisodeRows) -> None:
+        """Give the buffer's episodes to the index."""
+        index.add(rows)
 
     def _leave_out(self, index: IndexWriter, key: str, array: Any) -> None:
         index.about["left_out"].append(key)

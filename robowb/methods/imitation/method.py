@@ -158,9 +158,13 @@ class Imitation(PresetMethod):
             normalize="standard",
         )
 
+    def edit_data(self, episodes: Episodes) -> Episodes:
+        """The demonstrations to use. Override it to filter, trim or join them, before the split."""
+        return episodes
+
     def prepare(self) -> dict[str, Any]:
         """Open or collect the demonstrations, split them, and find the simulator."""
-        dataset = self._open()
+        dataset = self.edit_data(self._open())
         self.training, self.held_out = split(dataset, self.episodes if self.data else None)
         self._env = simulator_for(dataset, self.env, self.env_options or {}, self.for_training)
         width = len(dataset.vector("state").labels) if dataset.has("state") else 0

@@ -10,8 +10,9 @@ import numpy as np
 
 from ...data.dataset import Episodes
 from ...data.normalizer import Normalizer
+from ...data.replay import replayed_actions
 from ...policy.policy import Policy
-from ...policy.replay import replayed_actions
+from ...policy.replay import MOST_STEPS
 
 # %% ../../../nbs/methods/lerobot/evaluate.ipynb #2470f483
 JUDGED_EPISODES = 4
@@ -23,7 +24,7 @@ def replay_errors(policy: Policy, held_out: Episodes, training: Episodes) -> dic
     errors = []
     controls = []
     for episode in held_out[:JUDGED_EPISODES]:
-        predicted = scale(replayed_actions(policy, episode)).numpy()
+        predicted = scale(replayed_actions(policy, episode, MOST_STEPS)).numpy()
         recorded = scale(episode.action[: len(predicted)]).numpy()
         errors.append(abs(predicted - recorded))
         controls.append(abs(recorded))

@@ -155,10 +155,15 @@ class LeRobot(PresetMethod):
             env, self.episodes or _COLLECTED[self.preset], inputs, **chosen
         ), scene
 
+    def edit_data(self, episodes: Episodes) -> Episodes:
+        """The demonstrations to use. Override it to filter, trim or join them, before the split."""
+        return episodes
+
     def prepare(self) -> dict[str, Any]:
         """Check the configuration, open or collect the data, and find the simulator."""
         config = self.policy_config()
-        dataset, scene = self._open()
+        opened, scene = self._open()
+        dataset = self.edit_data(opened)
         count = self.episodes if self.data else None
         self.training, self.held_out = split(dataset, count, self.hold_out)
         self._env = simulator_for(dataset, self.env, self.env_options or {}, self.for_training)
@@ -170,7 +175,8 @@ class LeRobot(PresetMethod):
         samples = self.train_data()
         features = features_of(samples)
         _check_widths(config, features)
-        statistics = statistics_of(samples, config, is_whole=len(self.training) == len(dataset))
+        is_whole = len(self.training) == len(opened) and not dataset.edits
+        statistics = statistics_of(samples, config, is_whole)
         folder = pretrained_folder(self.policy)
         weights = sorted(folder.glob("*.safetensors")) if folder else []
         return {
