@@ -106,6 +106,17 @@ def test_halves_join_into_the_whole_and_other_datasets_by_their_names():
         robowb.concat([episodes, episodes.resample(10)])
 
 
+def test_joining_other_units_and_cutting_into_scraps_are_told(capsys):
+    episodes = pausing(2)
+    robowb.concat([episodes, episodes.derive("action", lambda episode: 1000 * episode.action)])
+    assert "1,000 times as much in dataset 1" in capsys.readouterr().err
+    rests = np.arange(90.0) - np.arange(90) % 6 * (np.arange(90) % 6 < 2)
+    unrated = robowb.open_arrays([{"state": rests, "action": rests}])
+    assert len(unrated.trim_idle()) == 15 and "under 10 steps" in capsys.readouterr().err
+    with pytest.raises(robowb.BadInput, match="fps="):
+        unrated.trim_idle(seconds=1)
+
+
 def test_resampling_keeps_where_the_robot_goes():
     episodes = pausing(2)
     slower = episodes.resample(5)
@@ -129,6 +140,7 @@ def test_resampling_keeps_where_the_robot_goes():
     [
         (lambda e: e.filter([0, 1]), "select"),
         (lambda e: e.filter("idel < 1"), "no condition on the table"),
+        (lambda e: e.filter("unusual < 5"), "three episodes"),
         (lambda e: e.filter("length > 99"), "leaves none"),
         (lambda e: e.relabel({"task 7": "lift"}), "no instruction 'task 7'"),
         (lambda e: e.relabel({7: "lift"}), "no episode 7"),

@@ -250,7 +250,7 @@ def test_a_sweep_varies_one_field_and_a_plugins_policy_trains(monkeypatch):
     grid = {"policy.chunk_size": [8, 9]}
     found = robowb.sweep(notebook="lerobot", grid=grid, parameters=fixed, out="sweep")
     assert found.runs["group"].tolist() == ["policy.chunk_size=8", "policy.chunk_size=9"]
-    assert "differs" not in "".join(found.runs["note"]).replace("in data", "")
+    assert "policy_" not in "".join(found.runs["note"])
     model = robowb.Run("sweep/policy.chunk_size=9").load()
     assert (model.policy.config.chunk_size, model.policy.config.dropout) == (9, 0)
 

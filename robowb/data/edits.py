@@ -17,14 +17,22 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..base.errors import BadInput, check_names
-from ..base.progress import shown
-from ..base.values import convert, some
+from ..base.progress import note_once, shown
+from ..base.values import convert, several, some
+from .checks import OTHER_UNITS
 from .columns import BOOKKEEPING, Vector, candidates
 from .edited import EditedSource, Gathered, Taken
 from .episodes import BaseEpisodes, Episode
 from .index import USUAL, WIDEST_COLUMN, spans
 from .limits import LARGEST_ID, ids_text
-from .motion import are_positions, idle_rows, likeness, state_and_action, stretches
+from robowb.data.motion import (
+    FEWEST_ROWS,
+    are_positions,
+    idle_rows,
+    likeness,
+    state_and_action,
+    stretches,
+)
 from .table import episode_table
 
 # %% ../../nbs/data/edits.ipynb #2126ddec
@@ -66,18 +74,29 @@ def _set_vector(
     episodes._vectors = episodes._vectors | {what: Vector(episodes._index, [name], what)}
 
 
+def _need_rate(episodes: BaseEpisodes) -> float:
+    if not episodes.fps:
+        raise BadInput(f"The rate of {shown(episodes.path)} is unknown. Open it with fps=...")
+    return episodes.fps
+
+
 def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 # %% ../../nbs/data/edits.ipynb #5617f807
 def _matching(episodes: BaseEpisodes, query: str) -> Any:
     table = episode_table(episodes).reset_index()
+    if "unusual" in query and table["unusual"].isna().all():
+        raise BadInput(
+            "It takes three episodes to tell which is unusual. Filter by another column."
+        )
     try:
         return table.eval(query, local_dict={}, global_dict={}, engine="python").to_numpy()
     except Exception as error:
         raise BadInput(
             f"{query!r:.80} is no condition on the table ({error!s:.80}). Write one such as "
-            f"'idle < 0.2 and length > 50', with the columns {', '.join(table)}."
+            f"'idle < 0.2 and length > 50', with the columns {', '.join(table)}. For a policy's "
+            "error, give a mask: episodes.filter(episodes.table(policy).error < 1)."
         ) from None
 
 
@@ -109,7 +128,9 @@ def relabelled[E: BaseEpisodes](episodes: E, instructions: Any) -> E:
     """The episodes with one instruction, with those of a function, or with some replaced."""
     if isinstance(instructions, Mapping):
         texts = [key for key in instructions if isinstance(key, str)]
-        check_names(texts, episodes.row_instructions()[0], "These episodes have no instruction")
+        known_texts = episodes.row_instructions()[0]
+        advice = "A key is an old instruction, or an id as an integer."
+        check_names(texts, known_texts, "These episodes have no instruction", advice)
         if ids := [key for key in instructions if not isinstance(key, str)]:
             episodes.select(ids)
         new = dict(instructions)
@@ -139,6 +160,8 @@ def relabelled[E: BaseEpisodes](episodes: E, instructions: Any) -> E:
 # %% ../../nbs/data/edits.ipynb #540b4212
 def trimmed[E: BaseEpisodes](episodes: E, seconds: float, ends_only: bool) -> E:
     """The episodes without their idle rows."""
+    if seconds:
+        _need_rate(episodes)
     state, action = state_and_action(episodes)
     if not (state.labels or action.labels):
         raise BadInput("Idle steps are found in the state and the action. Name their columns.")
@@ -157,6 +180,11 @@ def trimmed[E: BaseEpisodes](episodes: E, seconds: float, ends_only: bool) -> E:
         raise BadInput("The ids are too long to number the pieces. Use ends_only=True.")
     positions, ids, firsts, lengths = np.array(pieces, np.int64).T
     taken = Taken(episodes, positions, ids, lengths, spans(firsts, lengths))
+    if len(pieces) > len(episodes) and (short := int((lengths < FEWEST_ROWS).sum())):
+        note_once(
+            f"Trimming cuts {several(len(episodes), 'episode')} into {len(pieces):,}, of which "
+            f"{short:,} have under {FEWEST_ROWS} steps. To cut only at longer pauses, give seconds."
+        )
     removed = int(episodes.lengths.sum() - lengths.sum())
     edit = {
         "edit": "trim_idle",
@@ -216,16 +244,14 @@ def _combiner(combine: Any, width: int) -> Callable[[NDArray[Any]], Any]:
 def resampled[E: BaseEpisodes](episodes: E, fps: Any, combine: Any) -> E:
     """The episodes at a lower rate."""
     fps = convert("fps", fps, float)
-    if not episodes.fps:
-        raise BadInput(f"The rate of {shown(episodes.path)} is unknown. Open it with fps=...")
-    if not 0 < fps <= episodes.fps:
+    if not 0 < fps <= (rate := _need_rate(episodes)):
         raise BadInput(
-            f"fps is {fps:g}, but must be above 0 and at most the dataset's {episodes.fps:g}, "
+            f"fps is {fps:g}, but must be above 0 and at most the dataset's {rate:g}, "
             "because rows are never invented."
         )
-    if fps == episodes.fps:
+    if fps == rate:
         return episodes
-    ratio = episodes.fps / fps
+    ratio = rate / fps
     times = (np.arange(length / ratio + 1) * ratio + 0.5 for length in episodes.lengths)
     kept = [own[own < n].astype(np.int64) for own, n in zip(times, episodes.lengths, strict=True)]
     taken = Taken.whole(episodes)
@@ -288,7 +314,7 @@ def derived[E: BaseEpisodes](
     if others or width > WIDEST_COLUMN:
         raise BadInput(f"{name} must have one width in all episodes, of at most {WIDEST_COLUMN:,}.")
     if len(labels := convert("names", names or [], list[str])) not in (0, width):
-        raise BadInput(f"names has {len(labels)} entries, and {name} has {width} dimensions.")
+        raise BadInput(f"{name} is {width} wide, and names has {len(labels)}.")
     edit = {"edit": "derive", "column": name, "function": _name_of(function)}
     found = _edited(episodes, [Taken.whole(episodes)], edit)
     if is_vector:
@@ -333,6 +359,16 @@ def _in_one_order(what: str, parts: Sequence[BaseEpisodes]) -> list[Vector]:
     ]
 
 
+def _warn_of_units(what: str, parts: Sequence[BaseEpisodes]) -> None:
+    spreads = [float(np.linalg.norm(part.statistics(what).std)) for part in parts]
+    if 0 < OTHER_UNITS * min(spreads) < max(spreads):
+        note_once(
+            f"Warning: the {what} varies {max(spreads) / min(spreads):,.0f} times as much in "
+            f"dataset {np.argmax(spreads)} as in dataset {np.argmin(spreads)}. If their units "
+            f"differ, convert one with derive({what!r}, ...) before you join them."
+        )
+
+
 def joined[E: BaseEpisodes](datasets: Iterable[E]) -> E:
     """The episodes of several datasets as one."""
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, BaseEpisodes)
@@ -343,13 +379,15 @@ def joined[E: BaseEpisodes](datasets: Iterable[E]) -> E:
             "concat takes a list of Episodes, such as [open_dataset(a), open_dataset(b)]."
         )
     first = parts[0]
-    for part in parts[1:]:
+    for place, part in enumerate(parts[1:], 1):
         for what, (own, way) in _must_agree(part).items():
             if own != (usual := _must_agree(first)[what][0]):
                 raise BadInput(
-                    f"{shown(first.path)} and {shown(part.path)} differ in their {what}: {usual} "
-                    f"and {own}. {way}"
+                    f"Datasets 0 ({shown(first.path)}) and {place} ({shown(part.path)}) differ in "
+                    f"their {what}: {usual} and {own}. {way}"
                 )
+    for what in filter(first.has, ("state", "action")):
+        _warn_of_units(what, parts)
     ids = [number for part in parts for number in part.ids]
     ends = [part.ids[-1] + 1 if len(set(ids)) < len(ids) else 0 for part in parts]
     offsets = list(itertools.accumulate(ends[:-1], initial=0))

@@ -57,7 +57,7 @@ def unusualness(lengths: Any, *columns: ColumnValues) -> Floats:
         shares = [np.ma.masked_invalid(part) for part in own.shares]
         means, spreads = (np.ma.stack([f(part, 0) for part in shares]) for f in (np.mean, np.std))
         features += [means.filled(0), np.log(spreads.filled(0) + 1e-3)]
-    scores: Floats = np.max([_robust_z(own) for own in features], 0)
+    scores = np.asarray(np.stack([_robust_z(own) for own in features]).max(0), float)
     return scores if len(lengths) > 2 else np.nan * scores
 
 # %% ../../nbs/data/table.ipynb #8db2cc43

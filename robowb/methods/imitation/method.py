@@ -23,6 +23,7 @@ from ...engine.loss_terms import Term
 from ...engine.method import Evaluation, PresetMethod, Step
 from robowb.envs.demonstrations import (
     Inputs,
+    checked_edit,
     collect_inputs,
     headline_metric,
     open_inputs,
@@ -164,7 +165,7 @@ class Imitation(PresetMethod):
 
     def prepare(self) -> dict[str, Any]:
         """Open or collect the demonstrations, split them, and find the simulator."""
-        dataset = self.edit_data(self._open())
+        dataset = checked_edit(self.edit_data(self._open()))
         self.training, self.held_out = split(dataset, self.episodes if self.data else None)
         self._env = simulator_for(dataset, self.env, self.env_options or {}, self.for_training)
         width = len(dataset.vector("state").labels) if dataset.has("state") else 0

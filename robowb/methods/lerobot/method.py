@@ -25,6 +25,7 @@ from ...engine.method import Evaluation, PresetMethod, Step
 from ...engine.options import Options
 from robowb.envs.demonstrations import (
     Inputs,
+    checked_edit,
     collect_inputs,
     headline_metric,
     open_inputs,
@@ -163,7 +164,7 @@ class LeRobot(PresetMethod):
         """Check the configuration, open or collect the data, and find the simulator."""
         config = self.policy_config()
         opened, scene = self._open()
-        dataset = self.edit_data(opened)
+        dataset = checked_edit(self.edit_data(opened))
         count = self.episodes if self.data else None
         self.training, self.held_out = split(dataset, count, self.hold_out)
         self._env = simulator_for(dataset, self.env, self.env_options or {}, self.for_training)
@@ -240,6 +241,10 @@ class LeRobot(PresetMethod):
         model.train()
 
     def loss(self, model: LeRobotModel, batch: dict[str, Any], step: Step) -> dict[str, Any]:
+        if model.policy.config.type == "vqbet":
+            # It ends its first stage by a count of its calls, which its weights do not hold.
+            quantizer = model.policy.vqbet.action_head.vqvae_model
+            quantizer.optimized_steps = step.number if step.training else -1
         loss, logged = model(batch)
         numbers = {
             name: value.detach() if isinstance(value, Tensor) else value
