@@ -173,6 +173,7 @@ def test_a_policy_of_lerobots_is_matched_to_the_simulator():
         robowb.roll_out(robowb.make_env("pusht", actions="relative"), small_act())
 
 
+@pytest.mark.exhaustive
 def test_a_run_ends_on_the_same_bits_on_two_ranks_and_after_a_stop():
     demonstrations()
     method = LeRobot(policy="diffusion", policy_options=DIFFUSION, **OF_STATES)
@@ -232,6 +233,7 @@ def test_a_slip_is_refused_before_any_training(config, advice):
     assert not Path("run/manifest.json").exists() or not robowb.Run("run").rows("train")
 
 
+@pytest.mark.exhaustive
 def test_the_notebook_takes_single_fields_and_its_report_has_the_scores():
     words = ["-p", "preset", "smoke", "-p", "env.max_steps", 200, "-p", "episodes", 1]
     cli("run", "lerobot", "--out", "run", *words, "-p", "policy.chunk_size", 9)

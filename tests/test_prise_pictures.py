@@ -126,6 +126,7 @@ def test_stage_3_changes_only_its_heads_and_acts_on_the_z_that_it_trained_on(pre
     torch.testing.assert_close(z_when_acting(model, NEW, episode), in_training, atol=1e-4, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_stages_1_and_3_stopped_on_two_ranks_and_resumed_on_one_end_on_the_same_bits():
     def unbroken_and_broken(method, name):
         options = OPTIONS | {"steps": 6, "deterministic": True, "log_every": 1}

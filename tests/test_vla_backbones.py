@@ -79,7 +79,7 @@ def test_a_backbone_trains_whole_or_by_lora_and_checkpointing_changes_nothing(da
         config = {"datasets": datasets, "lm_model_name": smolvlm, "backbone": how}
         plain = fit({"out": how}, **config)
         again = fit({"out": f"{how}-again"}, **config, activation_checkpointing=True)
-        assert again.load().slow.backbone.vlm.is_activation_checkpointing
+        assert again.load().slow.backbone.vlm.is_gradient_checkpointing
         assert losses(again) == pytest.approx(losses(plain), rel=1e-5)
         changed = changed_in_the_backbone(again)
         assert {"lora" in name for name in changed} == {how == "lora"}

@@ -114,15 +114,15 @@ def _holds_rollouts(folder: Path) -> bool:
 def split_off_rollouts(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Path], list[Path]]:
     """The paths that may hold runs, and the folders of rollouts at or directly under any."""
     of_runs, of_rollouts = [], []
-    for path in map(locate, paths):
-        if is_run(path) or read_sweep(path):
+    for given in paths:
+        if is_run(path := locate(given)) or read_sweep(path):
             found = []
         elif _holds_rollouts(path):
             found = [path]
         else:
             found = [file.parent for file in sorted(path.glob(f"[!.]*/{PLAYED_FILE}"))]
         of_rollouts += found
-        of_runs += [path] if not found or runs_under(path, planned=True) else []
+        of_runs += [Path(given)] if not found or runs_under(path, planned=True) else []
     return of_runs, list(dict.fromkeys(of_rollouts))
 
 
