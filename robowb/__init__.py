@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from robowb.analysis.comparison import Comparison, compare
     from robowb.analysis.logs import read_metrics
-    from robowb.api import Run, configure, fit, load_policy, plot_metrics
+    from robowb.api import Run, configure, fit, load_policy, plot_metrics, sweep
     from robowb.base.errors import BadInput, RunFailed, Stopped
     from robowb.data.augment import Augment
     from robowb.data.dataset import Episodes, concat, open_arrays, open_dataset
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from robowb.envs.collect import collect
     from robowb.envs.registry import make_env
     from robowb.envs.rollouts import roll_out
-    from robowb.jobs.sweep import sweep
     from robowb.policy.policy import Policy
     from robowb.policy.replay import plot_actions
     from robowb.runs.rollouts import Rollouts
@@ -69,11 +68,10 @@ _all_ = [
     "sweep",
 ]
 _HOMES = {
-    **dict.fromkeys(["Run", "configure", "fit", "load_policy", "plot_metrics"], "api"),
+    **dict.fromkeys(["Run", "configure", "fit", "load_policy", "plot_metrics", "sweep"], "api"),
     **dict.fromkeys(["Comparison", "compare"], "analysis.comparison"),
     "read_metrics": "analysis.logs",
     "plot_actions": "policy.replay",
-    "sweep": "jobs.sweep",
     **dict.fromkeys(["BadInput", "RunFailed", "Stopped"], "base.errors"),
     **dict.fromkeys(["Evaluation", "Method", "PresetMethod", "Step"], "engine.method"),
     **dict.fromkeys(["Gather", "Term", "Total"], "engine.loss_terms"),

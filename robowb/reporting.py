@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['evaluations', 'every_curve', 'group_runs', 'latest_rollouts', 'listing', 'media', 'overview', 'pairs', 'paragraph',
            'parameters', 'played_rollouts', 'plot_scores', 'plot_weights', 'provenance', 'readable', 'result_table',
-           'runs_to_report', 'score_table', 'state_line', 'table', 'time_spent', 'weight_history']
+           'runs_to_report', 'score_table', 'search_trials', 'state_line', 'table', 'time_spent', 'weight_history']
 
 # %% ../nbs/reporting.ipynb #5cbd2d2e
-from .analysis.comparison import every_curve, overview
+from .analysis.comparison import every_curve, overview, search_trials
 from .analysis.comparison_tables import readable
 from .analysis.groups import group_runs
 from robowb.analysis.run_summary import (
@@ -47,6 +47,7 @@ _all_ = [
     "result_table",
     "runs_to_report",
     "score_table",
+    "search_trials",
     "state_line",
     "table",
     "time_spent",

@@ -20,8 +20,8 @@ from robowb.base.settings import Settings
 from robowb.base.settings import settings as read_settings
 from robowb.base.values import convert, read_yaml
 from robowb.cli import parse
+from robowb.jobs.grid import make_grid, read_spec
 from robowb.jobs.slurm import read_pairs
-from robowb.jobs.sweep import make_grid, read_spec
 from robowb.runs.metrics import read_rows
 
 seeded = settings(

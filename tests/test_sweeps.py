@@ -23,7 +23,7 @@ from commands import (
 from toys import Line
 
 import robowb
-from robowb.jobs.sweep import make_grid, read_spec
+from robowb.jobs.grid import make_grid, read_spec
 
 ODD = "<b>=1+1_&"
 PARAMETERS = "out: str = 'run'\nlabel = 'plain'\nseed = 0\nsteps = 30\ndevice = 'cpu'"

@@ -292,7 +292,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     command = add("run", "run", "execute a training notebook; the same command continues its run")
     command.add_argument(
-        "notebook", metavar="NOTEBOOK", help="a shipped name, such as babyai, or a path"
+        "notebook",
+        metavar="NOTEBOOK",
+        help="a shipped name, such as babyai, or an .ipynb or .py file",
     )
     _add_values(command, "set a parameter")
     command.add_argument(
@@ -308,12 +310,14 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     _add_cluster(command)
 
     command = add(
-        "sweep", "sweep", "run a notebook over a grid; the same command does what is left"
+        "sweep",
+        "sweep",
+        "run a grid or a hyperparameter search; the same command does what is left",
     )
     command.add_argument(
         "spec",
         metavar="SPEC.yaml",
-        help="a file with notebook, parameters, grid, include and metric",
+        help="a file with notebook, parameters, and grid or search",
     )
     _add_values(command, "set a parameter in every run; this wins over the file")
     command.add_argument("--nproc", metavar="N", help="the number of ranks of each run")

@@ -18,6 +18,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import api
 from ..api import Run
 from ..base.errors import BadInput, RunFailed
 from ..base.files import absolute, to_json
@@ -150,9 +151,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def sweep(arguments: argparse.Namespace) -> None:
     """Run a sweep, and print its summary."""
-    from robowb.jobs.sweep import sweep
-
-    comparison = sweep(
+    comparison = api.sweep(
         arguments.spec,
         parameters=given_values(arguments),
         out=arguments.folder,

@@ -31,6 +31,7 @@ from .timer import profiling
 from .user_code import is_users_class
 from ..runs.checkpoints import Best, checkpoint_folder, step_name
 from ..runs.metrics import last_rows
+from ..runs.search_record import outcome_of
 
 # %% ../../nbs/engine/loop.ipynb #796bd661
 class Loop:
@@ -94,6 +95,8 @@ class Loop:
                     while self.done < options.steps:
                         if self._evaluation_is_due():
                             self._evaluate(final=False)
+                        if self.spec.trial and self._due(options.eval_every):
+                            self._judge_trial(ended=None)
                         trace(self.done)
 
                         began = time.perf_counter()
@@ -116,6 +119,8 @@ class Loop:
                 if self.logger:
                     self.logger.log(self.done)
                     self.logger.save(self.done)
+                if self.spec.trial:
+                    self._end_trial()
                 results = self._evaluate(final=True, competes=not self._how_it_diverged)
             if self.logger:
                 self.logger.finish(self.done, *results, self._how_it_diverged)
@@ -244,6 +249,25 @@ class Loop:
         self._evaluation_changed_state = False
         return validation, evaluation
 
+    # A trial of a search
+
+    def _judge_trial(self, ended: str | None) -> None:
+        """Record the trial's score at this step, and leave the run if that ends the trial."""
+        outcome = None
+        if self.logger and self.spec.trial:
+            if event := self.spec.trial.judge(self.spec.path, self.done, ended):
+                self.logger.rows(self.done, ("event", event))
+            if outcome := outcome_of(self.spec.path):
+                self.logger.inputs.finish()
+        if outcome := self.learner.ranks.gather(outcome)[0]:
+            raise Abandoned(outcome)
+
+    def _end_trial(self) -> None:
+        """Score the last step on the curve's seeds. A trial never plays the final ones."""
+        if not (self._how_it_diverged or self._evaluated):
+            self._evaluate(final=False)
+        self._judge_trial("diverged" if self._how_it_diverged else "scored")
+
     # Beginning and ending
 
     def _load_weights(self) -> dict[str, Any]:
@@ -278,7 +302,7 @@ class Loop:
                 raise Diverged("the last update left weights that are not finite")
         except Diverged as error:
             how = f"diverged at step {min(self.done + 1, learner.options.steps)}: {error}"
-            if not learner.method.divergence_is_result:
+            if not (learner.method.divergence_is_result or self.spec.trial):
                 raise RunFailed(
                     f"The run {how}. Check the data, or try a lower lr, a warmup or clip."
                 ) from None

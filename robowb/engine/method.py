@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from ..base.errors import BadInput, check_names
 from ..base.secrets import conceal
 from ..base.settings import lasting_path
-from ..base.signals import Abandoned, StopRequest
+from ..base.signals import Abandoned, StopRequest, set_by_command
 from ..base.values import as_spelt, convert
 from ..data.dataset import Episodes
 from ..data.policy_spec import PolicySpec
@@ -29,7 +29,7 @@ from ..data.rng import fork_rng, seed_all, stream_indices
 from .buffers import undo_loading
 from .distributed import Ranks
 from .loss_terms import Losses
-from .options import OPTION_TYPES, Options
+from .options import FROM_FIELDS, OPTION_TYPES, Options
 from ..policy.policy import SpecifiedPolicy
 from ..policy.trained import TrainedPolicy
 from ..runs.folder import RunFolder
@@ -243,6 +243,8 @@ class Method:
                 f"robowb.fit(method, {name}=...)."
             )
         check_names(config, fields, f"{type(self).__name__} has no field")
+        unset = fields.keys() - self._arguments[1].keys()
+        config = {k: v for k, v in set_by_command("fields").items() if k in unset} | config
         if self.presets:
             preset = as_spelt(
                 str(config.get("preset", getattr(self, "preset", None))), self.presets
@@ -322,8 +324,7 @@ class Method:
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options of `fit` for this method, after `prepare`. Those `given` by the user win."""
         preset = self.presets.get(getattr(self, "preset", ""), {})
-        usual = ("steps", "batch_size", "lr", "seed", "shards")
-        own = {name: value for name, value in self.config.items() if name in usual}
+        own = {name: value for name, value in self.config.items() if name in FROM_FIELDS}
         fields = declared_fields(type(self))
         schedule = {"schedule": "own"} if overrides(self, "build_scheduler") else {}
         return (

@@ -105,7 +105,8 @@ jobs.notebooks: batch.new batch.notebooks
 jobs.report: batch.report
 jobs.scheduling: batch.board batch.booking batch.machine
 jobs.slurm: batch.sbatch batch.slurm batch.slurm_job
-jobs.sweep: batch.grids batch.naming batch.sweeping
+jobs.grid: batch.grids batch.naming
+jobs.sweep: batch.sweeping
 launch.detach: base.detaching
 launch.fit: engine.detached engine.failures engine.training
 launch.multinode: engine.hosting engine.joining

@@ -89,6 +89,7 @@ class Execution:
             "notebook": notebook.name,
             "file": notebook.path,
             "parameters": parameters,
+            "undeclared": notebook.undeclared(parameters),
             "began": time.time(),
         }
         write_json(self._folder / "job.json", {**job, "out": None, **more})
@@ -112,6 +113,8 @@ class Execution:
         folder = self._folder
         # JupyterLab starts a kernel in the notebook's folder, where its modules are found.
         first = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
+        if (file := self._notebook.path).suffix == ".py":
+            first += f";__file__={str(file)!r};__import__('sys').argv[:]=[__file__]"
         if self._observed:
             first += ";__import__('robowb.jobs.dependencies').jobs.dependencies.observe_kernel()"
         if self._asks_for_ranks():
@@ -157,7 +160,7 @@ class Execution:
             papermill.execute_notebook(
                 str(self._folder / "input.ipynb"),
                 str(self.output),
-                dict(self._parameters),
+                {k: v for k, v in self._parameters.items() if k in self._notebook.declared},
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,

@@ -7,15 +7,12 @@ __all__ = ['SECONDS_FOR_A_CELL', 'Job', 'run_jobs', 'check_options', 'check_jobs
 
 # %% ../../nbs/jobs/job.ipynb #d30ab71a
 import ast
-import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from nbformat import v4
 
 from ..base.errors import BadInput, Explained, Stopped, check_names
 from ..base.files import plain, write_atomic
@@ -34,7 +31,7 @@ from ..base.settings import find_data, is_hub_id, settings
 from ..base.signals import StopRequest, stop_on_signals
 from ..engine.options import OPTION_TYPES, make_options, options_among, read_options
 from .execution import Execution
-from .notebooks import Notebook, open_notebook, shipped
+from .notebooks import Notebook, notebook_text, open_notebook, shipped
 from ..runs.folder import STAGES, RunFolder, record_end
 from ..runs.job_record import is_held
 from ..runs.trust import ask_to_run
@@ -215,14 +212,22 @@ def run_jobs(
     jobs: Sequence[Job],
     admit: Callable[[Job, Sequence[Job]], bool] = lambda job, running: not running,
     tick: Callable[[], None] = lambda: None,
+    more: Callable[[Sequence[Job]], Sequence[Job]] = lambda running: (),
 ) -> None:
-    """Run each job when `admit` lets it start beside the others, and record its outcome."""
+    """Run each job when `admit` lets it start beside the others, and record its outcome.
+
+    Whenever no job is waiting, `more` is shown those that run, and may add some.
+    """
     waiting = list(jobs)
     active = list[_Active]()
     told = False
     with stop_on_signals() as stop:
         try:
-            while active or (waiting and not stop.reason):
+            while True:
+                if not (waiting or stop.reason):
+                    waiting += more([one.job for one in active])
+                if not (active or (waiting and not stop.reason)):
+                    break
                 if waiting and (reason := waiting[0].withdrawn()):
                     _leave_out(waiting.pop(0), reason)
                     continue
@@ -253,14 +258,15 @@ def run_jobs(
 
 # %% ../../nbs/jobs/job.ipynb #9901929c
 def check_options(notebook: Notebook, values: Mapping[str, Any]) -> None:
-    """Check `fit`'s options, if the notebook passes its parameters on through `configure`.
+    """Check the parameters that are known to reach `fit` as its options.
 
-    In any other notebook, a parameter such as `device` or `schedule` may mean something else.
+    Unless a notebook calls `configure`, a parameter such as `device` may mean something else.
     """
-    if "configure(" not in notebook.text:
-        return
-    # Only the notebook knows whether `ema` is a field of its method.
-    given = read_options(options_among(notebook.defaults | dict(values), ["ema"]))
+    given = notebook.undeclared(values)["options"]
+    if "configure(" in notebook.text:
+        # Only the notebook knows whether `ema` is a field of its method.
+        given |= options_among(notebook.defaults | dict(values), ["ema"])
+    given = read_options(given)
     # The method may supply `steps` and `batch_size`, so their defaults must not cause a refusal.
     make_options({"steps": 2**62, "batch_size": 2**62} | given)
 
@@ -312,14 +318,9 @@ def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     )
     own_code = not manifest["method"]["class"]
     opened = f"robowb.Run({str(run.path)!r}, trust={own_code})"
-    cell = v4.new_code_cell(f"import robowb\n\n{opened}.resume(**{plain(changes)!r});")
+    text = notebook_text([f"import robowb\n\n{opened}.resume(**{plain(changes)!r});"])
     place = Path((own_code and manifest["call"]["file"]) or Path.cwd() / "resume")
-    return Job(
-        Notebook(shown(run), place, json.dumps(v4.new_notebook(cells=[cell]))),
-        {},
-        out=run.path,
-        filed=False,
-    )
+    return Job(Notebook(shown(run), place, text), {}, out=run.path, filed=False)
 
 
 def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any]) -> Job:

@@ -70,7 +70,8 @@ def _parts(
     own = _own_report(places)
     runs = [str(place) for place in places if is_run(place)]
     parts = {own: {"runs": runs}} if own else {}
-    if len(places) == len(runs) == 1:
+    is_search = any("search" in (read_sweep(path) or {}) for path in paths)
+    if len(places) == len(runs) == 1 and not is_search:
         return parts | {"run": {"runs": runs}}
     compared = {"compare": {"runs": list(map(str, paths)), **choices}}
     return compared | parts if any(map(read_sweep, paths)) else parts | compared

@@ -16,7 +16,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -45,6 +45,7 @@ from robowb.runs.job_record import (
     withdrawn,
 )
 from ..runs.run_dir import move_aside
+from ..runs.search_record import OUTCOMES, SearchTrial, outcome_of
 from ..runs.status import run_status
 
 # %% ../../nbs/jobs/scheduling.ipynb #6da30a9a
@@ -84,6 +85,8 @@ class PlacedJob(Job):
     tried: list[Path] = field(default_factory=list)
     # When its kernel was started.
     began: float = 0.0
+    # If it is a trial of a search.
+    trial: SearchTrial | None = None
 
     @property
     def place(self) -> Path:
@@ -104,7 +107,7 @@ class PlacedJob(Job):
         """Whether this same job has finished, and everything that it used is unchanged."""
         record = read_job_record(self.place) or {}
         same = (record.get("state"), record.get("asked")) == ("finished", self.asked)
-        if not (same and run_status(self.place, queue)["state"] == "finished"):
+        if not (same and run_status(self.place, queue)["state"] in ("finished", *OUTCOMES)):
             return False
         # A job record from release 0.1 does not list what was used.
         return not record.get("used") or is_untouched(record["used"], self.place, contents)
@@ -144,7 +147,8 @@ class PlacedJob(Job):
         self.tried = [*self.tried, place]
         others = [version for version in all_versions(place) if version not in self.tried]
         versions = {"place": place, "others": others, "may_leave": has_trained(place)}
-        return about | {"out": place.resolve(), "versions": versions}
+        trial = self.trial and asdict(self.trial)
+        return about | {"out": place.resolve(), "versions": versions, "trial": trial}
 
     def _has_reached(self) -> bool:
         return os.path.realpath(self.place) in map(os.path.realpath, self.runs)
@@ -154,7 +158,8 @@ class PlacedJob(Job):
         place = self.place
         leads = [said for said in self.told if said["kind"] == "elsewhere"]
         failed = self.error and not isinstance(self.error, Stopped) and not self._has_reached()
-        if self.in_sweep and failed and (leads or (is_run(place) and RunFolder(place).result)):
+        has_result = is_run(place) and (RunFolder(place).result or outcome_of(place))
+        if self.in_sweep and failed and (leads or has_result):
             found = leads[0]["path"] if leads else None
             hand_over(place, Path(found) if found else new_version(place))
             self.runs = []
@@ -174,6 +179,8 @@ class PlacedJob(Job):
         if self.retry:
             return
         reached = self._has_reached()
+        if self.trial and reached and isinstance(self.error, Stopped) and outcome_of(self.place):
+            self.error = None
         if not self.error and not reached:
             self.error = RunFailed("The notebook made no run in `out`. Pass `out` on to its fit.")
         if not self.error:
@@ -263,7 +270,7 @@ class LocalScheduler:
         return True
 
 # %% ../../nbs/jobs/scheduling.ipynb #143e16d1
-_ORDER = ("running", "failed", "stopped", "queued", "finished")
+_ORDER = ("running", "failed", "stopped", "queued", "finished", *OUTCOMES)
 _ROWS_IN_A_CELL = 25
 
 

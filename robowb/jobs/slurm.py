@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_STALLS', 'LOGS', 'read_pairs', 'check_text', 'limit_seconds', 'Cluster', 'cluster_for', 'work', 'submit',
-           'follow', 'run_on_slurm']
+           'following', 'follow', 'run_on_slurm']
 
 # %% ../../nbs/jobs/slurm.ipynb #dc1b9fa9
 import collections
@@ -18,7 +18,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -326,20 +326,26 @@ def submit(jobs: Sequence[PlacedJob], cluster: Cluster, folder: Path, most: int 
             _submit_array(alike, dict(options), cluster.setup, logs, most)
 
 
-def follow(jobs: Sequence[PlacedJob], sweep_status: SweepStatus, folder: Path) -> None:
-    """Show the jobs until none is left in the queue. An interrupt ends only the display."""
+def following(sweep_status: SweepStatus, folder: Path) -> Iterator[Queue]:
+    """Show the jobs, and yield Slurm's queue, at ever longer intervals, until an interrupt."""
     began = time.monotonic()
     try:
         while True:
             sweep_status.look(queue := Queue())
-            if not any(is_open(job.place, queue) for job in jobs):
-                return
+            yield queue
             time.sleep(min(15, 1 + (time.monotonic() - began) / 30))
     except KeyboardInterrupt:
         raise Stopped(
             "The jobs go on under Slurm, and the same command follows them again. To end them: "
             f"robowb stop {shlex.quote(shown(folder))}"
         ) from None
+
+
+def follow(jobs: Sequence[PlacedJob], sweep_status: SweepStatus, folder: Path) -> None:
+    """Show the jobs until none is left in the queue."""
+    for queue in following(sweep_status, folder):
+        if not any(is_open(job.place, queue) for job in jobs):
+            return
 
 
 def _placed(job: Job) -> tuple[PlacedJob, bool]:

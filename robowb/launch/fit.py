@@ -63,6 +63,7 @@ from ..runs.job_record import hold, is_held, stop_requested, wait_until_free
 from ..runs.manifest import changes_text, describing_files
 from ..runs.metrics import parse_lines
 from ..runs.run_dir import mend_metrics, move_aside, rewind, stored_run
+from ..runs.search_record import OUTCOMES, SearchTrial
 from ..runs.status import Watcher
 
 # %% ../../nbs/launch/fit.ipynb #a3d95b31
@@ -85,9 +86,16 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
             _show_finished(plan)
             return plan.path
 
+        trial = _trial(plan.path)
+        if trial and plan.earlier and RunFolder(plan.path).status["reason"] in OUTCOMES:
+            send_to_command("run", path=plan.path)
+            _raise_if_stopped(plan)
+
         options = plan.options
         deadline = call.began + 60 * options.max_minutes if options.max_minutes else None
-        spec = LaunchSpec(plan.path, options, settings(), plan.contract, plan.start, deadline)
+        spec = LaunchSpec(
+            plan.path, options, settings(), plan.contract, plan.start, deadline, trial
+        )
         payload = pack(origin.remake) if options.launcher == "torchrun" else None
         with _run_folder(spec, plan, origin, call, stop), _shown(spec, stop, watch) as on_status:
             if payload:
@@ -102,6 +110,13 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
     return plan.path
 
 # %% ../../nbs/launch/fit.ipynb #5294803a
+def _trial(path: Path) -> SearchTrial | None:
+    """A search's trial is the run in its job's `out`, and not one of that run's earlier stages."""
+    job = current_job() or {}
+    is_trial = job.get("trial") and job["out"] == os.path.realpath(path)
+    return SearchTrial(**job["trial"]) if is_trial else None
+
+
 @contextlib.contextmanager
 def _stop_before_training(stop: StopRequest) -> Iterator[None]:
     """Nothing has been written yet, so a stop ends this block at once."""
@@ -167,6 +182,11 @@ def _shown(spec: LaunchSpec, stop: StopRequest, watch: Watcher) -> Iterator[Call
 
 def _raise_if_stopped(plan: Plan) -> None:
     if (status := RunFolder(plan.path).status)["state"] == "stopped":
+        if status["reason"] in OUTCOMES:
+            raise Stopped(
+                f"This trial of a search has ended at step {status['step']} ({status['reason']}). "
+                "A trial has no final evaluation, so the later cells are not run."
+            )
         same = "the same cell or command again" + " without restart" * plan.options.restart
         raise Stopped(
             f"{shown(plan.path)} is saved at step {last_saved_step(plan.path)} of "

@@ -20,7 +20,7 @@ from typing import Any
 from ..base.errors import BadInput, suggestion
 from ..base.files import Damaged, file_digest, read_json, sync, write_json
 from ..base.progress import note, shown
-from .metrics import parse_row
+from .metrics import events_of
 
 # %% ../../nbs/runs/checkpoints.ipynb #dd70122c
 CHECKPOINT_FORMAT = 2
@@ -51,14 +51,7 @@ def last_saved_step(run: Path) -> int:
 # %% ../../nbs/runs/checkpoints.ipynb #f94de7f2
 def best_records(run: Path) -> list[dict[str, Any]]:
     """A run's `best` events, the best of all last."""
-    path = run / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    rows = (parse_row(line) for line in lines if b'"best"' in line)
-    return [
-        row
-        for row in rows
-        if row and row["kind"] == "event" and row.get("event") == "best" and "metric" in row
-    ]
+    return [row for row in events_of(run / "metrics.jsonl", "best") if "metric" in row]
 
 
 class Best:

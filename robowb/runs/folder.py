@@ -24,6 +24,7 @@ from ..base.values import convert
 from .checkpoints import last_saved_step, saved_steps
 from .job_record import JOB_RECORD, SWEEP_FILE, is_held, latest_version, read_sweep
 from .metrics import KINDS, read_rows
+from .search_record import is_search
 
 # %% ../../nbs/runs/folder.ipynb #ffac9ec8
 RUN_FORMAT = 1
@@ -170,14 +171,16 @@ def find_places(paths: Iterable[str | os.PathLike[str]] = ()) -> list[Path]:
 
 
 def places_to_report(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """Like `find_places`, but only a sweep's latest grid, and a replaced run only if named."""
+    """Like `find_places`, but only a sweep's latest grid, and no unnamed trial or replaced run."""
     found: list[Path] = []
     for given in paths or [settings().runs_dir]:
         if sweep := read_sweep(path := locate(given)):
             found += [latest_version(path / name) for name in sweep["current"]]
         else:
             found += [
-                run for run in find_places([given]) if run == path or REPLACED not in run.name
+                run
+                for run in find_places([given])
+                if run == path or not (REPLACED in run.name or is_search(run.parent))
             ]
     if not found:
         raise BadInput("There is no such run to report on. Train one, or set `runs`.")

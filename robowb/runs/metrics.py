@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['KINDS', 'ROW_KEYS', 'PHASES', 'STEP_PHASES', 'PHASE_KEYS', 'TIMING_KEYS', 'append_rows', 'parse_row', 'parse_lines',
-           'read_rows', 'last_rows', 'is_learning_rate', 'headline_first', 'write_rows', 'keep_rows', 'in_steps',
-           'seconds_spent', 'starved']
+           'read_rows', 'last_rows', 'events_of', 'is_learning_rate', 'headline_first', 'write_rows', 'keep_rows',
+           'in_steps', 'seconds_spent', 'starved']
 
 # %% ../../nbs/runs/metrics.ipynb #b5814164
 import itertools
@@ -81,6 +81,14 @@ def last_rows(path: Path, step: int) -> list[dict[str, Any]]:
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     rows = filter(None, map(parse_row, reversed(lines)))
     return list(itertools.takewhile(lambda row: row["step"] == step, rows))
+
+
+def events_of(path: Path, event: str) -> list[dict[str, Any]]:
+    """A file's rows of one event. The other lines are not parsed."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    mark = to_json(event).encode()
+    rows = (parse_row(line) for line in lines if mark in line)
+    return [row for row in rows if row and row["kind"] == "event" and row.get("event") == event]
 
 
 def _is_rate(name: str) -> bool:

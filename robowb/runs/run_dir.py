@@ -14,7 +14,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -235,15 +235,21 @@ def move_aside(path: Path) -> None:
     note(f"Moved the earlier run to {shown(aside)}.")
 
 # %% ../../nbs/runs/run_dir.ipynb #b2e7f244
-def check_version(out: Path, wanted: Experiment) -> None:
-    """Under a sweep, leave this folder if it has another experiment, or a sibling has this one."""
-    versions = (current_job() or {}).get("versions")
+def check_version(out: Path, wanted: Experiment, scores_alike: Callable[[RunFolder], bool]) -> None:
+    """Under a sweep, leave this folder if it has another experiment, or a sibling has this one.
+
+    An edited evaluation only gives a run a new result. But it may have ended a search's trial at
+    another step, so a trial also needs `scores_alike`.
+    """
+    versions = (job := current_job() or {}).get("versions")
     if not versions or not out.is_relative_to(place := Path(versions["place"])):
         return
 
     def fits(version: Path) -> bool:
         run = RunFolder(path) if is_run(path := version / out.relative_to(place)) else None
-        return bool(run and not wanted.obstacles(run) and not wanted.outgrows(run))
+        if not run or wanted.obstacles(run) or wanted.outgrows(run):
+            return False
+        return not (job["trial"] and out == place) or scores_alike(run)
 
     if fits(place):
         return

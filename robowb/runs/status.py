@@ -33,6 +33,7 @@ from robowb.runs.job_record import (
     stop_requested,
     withdraw,
 )
+from .search_record import OUTCOMES
 
 # %% ../../nbs/runs/status.ipynb #b5819f5c
 def _waiting(record: Mapping[str, Any], queue: Queue) -> dict[str, Any]:
@@ -73,12 +74,14 @@ def _by_job_record(
 
 
 def run_status(place: Path, queue: Queue) -> dict[str, Any]:
-    """A run's status, with the state `queued` too, and with its `slurm_job`."""
+    """A run's status and its `slurm_job`. The state may also be `queued`, or a trial's outcome."""
     nothing = {"state": "stopped", "reason": "it was not started", "step": None, "steps": None}
     try:
         own = RunFolder(place).status if is_run(place) else {}
         record = read_job_record(place)
         found = nothing | own | dict(_by_job_record(place, own, record, queue) if record else {})
+        if found["state"] == "stopped" and found["reason"] in OUTCOMES:
+            found |= {"state": found["reason"], "reason": None}
         if stage := None if own else latest_stage(place):
             status = stage.status
             found |= {key: status[key] for key in ("step", "steps")}
