@@ -1,4 +1,4 @@
-"""A search with early stopping beside a full grid, on BabyAI's `sdil`, in training steps.
+"""A search with early stopping beside a full grid, on BabyAI's `bp`, in training steps.
 
 Both choose on the curve's seeds, and then train their winner with the same new seeds. The grid is a
 search among choices that tries every combination and stops none. The search is repeated with
@@ -20,13 +20,20 @@ RANGES = {"lr": (1e-4, 1.0), "input_scale": (0.02, 5.0)}
 POINTS = 5
 TRIALS = 14
 REPEATS = 5
+SEEDS = range(4)
 
 
 def study(out: Path, seed: int, **search: Any) -> dict[str, Any]:
     """A search's winner, its result on new seeds, and the steps that its trials have taken."""
     parameters = {"steps": STEPS, "eval_every": STEPS // 5, "seed": seed, "device": "cpu"}
+    parameters |= {"condition": "bp", "schedule": "cosine"}
     found = robowb.sweep(
-        notebook="babyai", parameters=parameters, metric="rollout_success", out=out, **search
+        notebook="babyai",
+        parameters=parameters,
+        grid={"seed": SEEDS},
+        metric="rollout_success",
+        out=out,
+        **search,
     )
     assert found
     (row,) = found.summary().to_dict("records")
@@ -37,7 +44,8 @@ def study(out: Path, seed: int, **search: Any) -> dict[str, Any]:
 def main(folder: Path) -> None:
     axes = {k: [float(f"{v:.2g}") for v in np.geomspace(*own, POINTS)] for k, own in RANGES.items()}
     grid = study(folder / "grid", 1000, search=axes, trials=POINTS**2, early_stopping=False)
-    assert grid["steps"] <= STEPS * POINTS**2
+    # An interval that reaches down to chance would let any search pass.
+    assert grid["mean"] - grid["mean_low"] < 0.05, grid
     print(f"grid: {grid}", flush=True)
     space = {name: {"low": low, "high": high, "log": True} for name, (low, high) in RANGES.items()}
     searches = []

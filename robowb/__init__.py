@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Augment', 'BadInput', 'Comparison', 'Episodes', 'Evaluation', 'Gather', 'Method', 'Mixture', 'Normalizer', 'Policy',
            'PresetMethod', 'Rollouts', 'Run', 'RunFailed', 'Sampled', 'Step', 'Stopped', 'Term', 'Total', 'Windows',
-           'collect', 'compare', 'concat', 'configure', 'fit', 'load_policy', 'make_env', 'open_arrays', 'open_dataset',
-           'plot_actions', 'plot_metrics', 'read_metrics', 'roll_out', 'sweep']
+           'collect', 'compare', 'concat', 'configure', 'fit', 'list_runs', 'load_policy', 'make_env', 'open_arrays',
+           'open_dataset', 'plot_actions', 'plot_metrics', 'read_metrics', 'roll_out', 'sweep', 'trials']
 
 # %% ../nbs/public.ipynb #0d7386c4
 import importlib
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from robowb.analysis.comparison import Comparison, compare
     from robowb.analysis.logs import read_metrics
-    from robowb.api import Run, configure, fit, load_policy, plot_metrics, sweep
+    from robowb.api import Run, configure, fit, list_runs, load_policy, plot_metrics, sweep, trials
     from robowb.base.errors import BadInput, RunFailed, Stopped
     from robowb.data.augment import Augment
     from robowb.data.dataset import Episodes, concat, open_arrays, open_dataset
@@ -57,6 +57,7 @@ _all_ = [
     "concat",
     "configure",
     "fit",
+    "list_runs",
     "load_policy",
     "make_env",
     "open_arrays",
@@ -66,10 +67,12 @@ _all_ = [
     "read_metrics",
     "roll_out",
     "sweep",
+    "trials",
 ]
 _HOMES = {
     **dict.fromkeys(["Run", "configure", "fit", "load_policy", "plot_metrics", "sweep"], "api"),
     **dict.fromkeys(["Comparison", "compare"], "analysis.comparison"),
+    **dict.fromkeys(["list_runs", "trials"], "api"),
     "read_metrics": "analysis.logs",
     "plot_actions": "policy.replay",
     **dict.fromkeys(["BadInput", "RunFailed", "Stopped"], "base.errors"),

@@ -29,7 +29,6 @@ from robowb.analysis.comparison_tables import (
     scores,
     states_text,
     summary_row,
-    to_csv,
     to_latex,
     to_markdown,
 )
@@ -47,6 +46,7 @@ from robowb.base.display import (
     paragraph,
     picture,
     table,
+    to_csv,
 )
 from ..base.errors import BadInput, check_names
 from ..base.files import absolute, check_writable, write_atomic
@@ -96,7 +96,7 @@ class Comparison:
         return choose_metric(given, self._known) if given else self._usual
 
     def _group(self, given: Any) -> str:
-        """A group, by its label or by a part that only it has, such as `bp`."""
+        """A group, by its label, a part that only it has, such as `bp`, or one of its runs."""
         if given is None:
             return self._first
         text = (
@@ -110,6 +110,8 @@ class Comparison:
             for label, own in parts.items()
             if set(text.split(", ")) <= {*own, *(part.partition("=")[2] for part in own)}
         ]
+        named = [m.group for m in self._members if text in (m.name, m.path.name, str(m.path))]
+        found = found or list(dict.fromkeys(named))
         if text not in parts and len(found) != 1:
             choices = ", ".join(some(list(map(repr, found or parts)), 12))
             raise BadInput(

@@ -17,8 +17,10 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import digest, read_json, to_json, write_json
 from ..base.secrets import anonymous
+from ..base.values import some
 from ..runs.checkpoints import step_name
 from ..runs.contract import normal_value, only_moved, probe_difference, read_inputs
+from ..runs.diff import edited_names
 from ..runs.folder import RunFolder
 from ..runs.manifest import changes_text
 from ..runs.rollouts import final_rollouts
@@ -115,10 +117,33 @@ def _disputed(seen: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [merged[leader] for leader in leaders]
 
 
+def _name_by_runs(
+    settings: Sequence[dict[str, Any]], runs: Sequence[RunFolder], manifests: Sequence[Any]
+) -> None:
+    """Replace each digest that differs by the run that first had it, and say what was edited."""
+    by_age = sorted(range(len(runs)), key=lambda n: (manifests[n]["created"], runs[n].path))
+    for kind in ("data", "code", "files", "variant"):
+        first = {settings[n][kind]: n for n in reversed(by_age) if settings[n][kind] is not None}
+        if len({own[kind] for own in settings}) < 2:
+            continue
+        top = os.path.commonpath([runs[n].path.parent for n in first.values()])
+        names = {}
+        for value, number in first.items():
+            contract = manifests[number]["contract"]
+            kin = (manifests[n]["contract"] for n in by_age)
+            oldest = next(own for own in kin if own["method"] == contract["method"])
+            edited = edited_names(oldest, contract) if kind == "code" else []
+            what = f"{' '.join(some(edited, 2))} edited" if edited else "as"
+            names[value] = f"{what} in {os.path.relpath(runs[number].path, top)}"
+        for own in settings:
+            own[kind] = names.get(own[kind])
+
+
 def training_settings(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """For each run, what decides its weights.
 
-    `data`, `code` and `files` are digests. `variant` numbers runs that differ only by probe.
+    `data`, `code` and `files` each name the first run that had the same. So does `variant`, for
+    runs that differ only by probe.
     """
     manifests = [run.manifest for run in runs]
     records = [read_inputs(run.path) for run in runs]
@@ -136,6 +161,7 @@ def training_settings(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
         numbers = {leader: number for number, leader in enumerate(dict.fromkeys(leaders), start=1)}
         for index, leader in zip(indices, leaders, strict=True):
             found[index]["variant"] = numbers[leader] if len(numbers) > 1 else None
+    _name_by_runs(found, runs, manifests)
     return found
 
 

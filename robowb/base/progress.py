@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['shell', 'in_notebook', 'ignoring_closed_stderr', 'note', 'note_once', 'printable', 'aligned', 'print_columns',
-           'shown', 'Progress', 'counted', 'size_text', 'free_bytes', 'lack_of_room', 'full_disk']
+           'shown', 'Progress', 'counted', 'size_text', 'duration_text', 'free_bytes', 'lack_of_room', 'full_disk']
 
 # %% ../../nbs/base/progress.ipynb #b735c293
 import contextlib
@@ -199,6 +199,13 @@ def size_text(count: float) -> str:
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"
     return f"{count:.0f} bytes"
+
+
+def duration_text(seconds: float) -> str:
+    """Such as `42 s`, `17 min` or `3.5 h`."""
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
 
 
 def free_bytes(path: Path) -> int:

@@ -66,6 +66,12 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_trust(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust", action="store_true", help="agree to run the code in somebody else's policy"
+    )
+
+
 def _add_collect(command: argparse.ArgumentParser) -> None:
     command.set_defaults(module="data_commands", function="collect")
     command.add_argument(
@@ -83,7 +89,7 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
         "set an option of the environment, such as -p body arm3, -p size 96 or -p cameras wrist",
     )
     for flag, value, meaning in [
-        ("policy", "NAME", "expert (the default, if there is one), explore or random"),
+        ("policy", "NAME", "expert (the default, if there is one), explore, random, or a run"),
         ("noise", "X", "the deviation of noise on each action, where 1 is half its range"),
         ("keep", "WHICH", "successes (the default for an expert, except in two_room) or all"),
         ("seed", "N", "of the first episode; by default 0"),
@@ -93,17 +99,21 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
         ("timeout", "SECONDS", "after which a step counts as hung; by default 60"),
     ]:
         command.add_argument(f"--{flag}", metavar=value, help=meaning)
+    command.add_argument(
+        "--label", action="store_true", help="also store the expert's action, as expert_action"
+    )
+    _add_trust(command)
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def _add_acting(command: argparse.ArgumentParser, function: str) -> None:
-    """Add what `export` and `rollout` pass on to `load_policy`."""
+def _add_acting(command: argparse.ArgumentParser, function: str, which: str = "robot") -> None:
+    """Add what a command passes on to `load_policy`."""
     command.set_defaults(module="policy_commands", function=function)
     for flag, value, meaning in [
         ("step", "N", "a run's saved step, or best; by default the latest"),
         ("execute", "N", "the actions of a chunk that are played before the next is planned"),
         ("ensemble", "X", "the coefficient of temporal ensembling, such as 0.01, or false"),
-        ("robot", "WHICH", "a mixture's source, a VLA's robot or PRISE's task"),
+        (which, "WHICH", "a mixture's source, a VLA's robot or PRISE's task"),
     ]:
         command.add_argument(f"--{flag}", metavar=value, help=meaning)
 
@@ -145,10 +155,56 @@ def _add_rollout(command: argparse.ArgumentParser) -> None:
     _add_acting(command, "rollout")
     command.add_argument("--device", help="where the networks run, such as cuda; by default cpu")
     command.add_argument("--threads", default="1", metavar="N", help="torch threads; by default 1")
-    command.add_argument(
-        "--trust", action="store_true", help="agree to run the code in somebody else's policy"
-    )
+    _add_trust(command)
     command.add_argument("--json", action="store_true", help="print the metrics as JSON")
+
+
+def _add_trials(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "policies",
+        nargs="+",
+        metavar="POLICY",
+        help="two or more runs, policy folders or mere names; NAME=POLICY names one",
+    )
+    command.add_argument(
+        "--out",
+        dest="folder",
+        required=True,
+        metavar="DIR",
+        help="a new folder, or one to continue",
+    )
+    for flag, value, meaning in [
+        (
+            "robot",
+            "TYPE",
+            "drive one of LeRobot's robots: its type, or a YAML file of its settings",
+        ),
+        (
+            "env",
+            "ENV",
+            "or a Gymnasium environment, as PACKAGE:ID; with neither, you start each policy",
+        ),
+        ("starts", "N", "the most starts (50), or a text file that describes one on each line"),
+        ("task", "TEXT", "the instruction for the policies"),
+        ("seconds", "X", "the length of a robot's trial; by default 30"),
+        ("fps", "X", "a robot's control rate; by default that of each policy's data"),
+        ("device", "NAME", "where the networks run, such as cuda; by default cpu"),
+    ]:
+        command.add_argument(f"--{flag}", metavar=value, help=meaning)
+    command.set_defaults(starts=50)
+    _add_values(
+        command, "set an option of the robot or the environment, such as -p port /dev/ttyACM0"
+    )
+    command.add_argument(
+        "--camera",
+        action="append",
+        default=[],
+        metavar="POLICYS=ROBOTS",
+        help="show a policy's camera the robot's of another name; may be repeated",
+    )
+    command.add_argument("--unblinded", action="store_true", help="say which policy is playing")
+    _add_acting(command, "trials", "source")
+    _add_trust(command)
 
 
 def _add_data_commands(data: argparse.ArgumentParser) -> None:
@@ -211,9 +267,7 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="a run or an export: draw its actions, and rank the episodes by its error",
     )
-    viewing.add_argument(
-        "--trust", action="store_true", help="agree to run the code in somebody else's policy"
-    )
+    _add_trust(viewing)
 
     caching = add(
         "cache", "decode a dataset's frames into the cache; without PATH, list the cache", False
@@ -258,9 +312,65 @@ def _add_data_commands(data: argparse.ArgumentParser) -> None:
             "collect",
             help="record episodes in a simulator",
             description=(
-                "Record a scripted policy's episodes. If it is stopped, the same command continues."
+                "Record a policy's episodes. If it is stopped, the same command continues."
             ),
         )
+    )
+
+
+def _add_run_commands(add: Callable[[str, str, str], argparse.ArgumentParser]) -> None:
+    status = add("status", "status", "list runs with their result, start, duration and size")
+    diff = add("diff", "diff", "show what differs between two runs, down to the lines of code")
+    clean = add("clean", "clean", "list what can be deleted from runs; deletes only with --delete")
+    pack = add("pack", "pack", "write runs or sweeps, with a report, into one zip file")
+    for command in (status, diff, clean, pack):
+        command.set_defaults(module="run_commands")
+    for command in (status, clean):
+        command.add_argument(
+            "runs", nargs="*", metavar="RUN", help="runs, or folders of runs; by default all"
+        )
+
+    status.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="such as state=finished, 'lr<0.01', 'size>1GB' or run~demo; may be repeated",
+    )
+    status.add_argument(
+        "--sort",
+        type=_unmarked,
+        metavar="NAME",
+        help="a column, a parameter or a metric; -NAME puts the largest first",
+    )
+    status.add_argument(
+        "--metric",
+        type=_unmarked,
+        metavar="NAME",
+        help="the result to show; by default the headline",
+    )
+    status.add_argument(
+        "--json", action="store_true", help="print a list with one object for each run"
+    )
+
+    diff.add_argument("first", metavar="A", help="a run's folder")
+    diff.add_argument("second", metavar="B", help="another run's folder")
+
+    clean.add_argument("--delete", action="store_true", help="delete what is listed, for good")
+    clean.add_argument(
+        "--only",
+        action="append",
+        choices=["checkpoints", "replaced", "failed", "leftovers"],
+        help="only this kind; may be repeated",
+    )
+
+    pack.add_argument("runs", nargs="+", metavar="RUN", help="runs, sweeps or folders of runs")
+    pack.add_argument("--out", metavar="FILE.zip", help="by default named after the run, here")
+    pack.add_argument(
+        "--checkpoints",
+        choices=["main", "all", "none"],
+        default="main",
+        help="main, the default, has the untrained one, the best and the last",
     )
 
 
@@ -355,13 +465,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     command = add("stop", "stop", "ask runs to save and leave, and wait until they have")
     command.add_argument("runs", nargs="+", metavar="RUN", help="runs, sweeps or folders of runs")
 
-    command = add("status", "status", "show how runs stand")
-    command.add_argument(
-        "runs", nargs="*", metavar="RUN", help="runs, or folders of runs; by default all"
-    )
-    command.add_argument(
-        "--json", action="store_true", help="print a list with one object for each run"
-    )
+    _add_run_commands(add)
 
     command = add("eval", "evaluate", "evaluate a checkpoint again")
     _add_run(command)
@@ -379,6 +483,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     _add_rollout(
         add("rollout", "", "play policies on the same episodes; the same command continues")
     )
+    _add_trials(add("trials", "", "compare policies in blind trials on a robot, which you judge"))
     _add_export(add("export", "", "write a run's policy as a folder for LeRobot's commands"))
 
     command = add("report", "report", "write one self-contained HTML file about one run or several")
@@ -442,14 +547,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             if value[:1] == "-" and value[1:2] in set("0123456789."):
                 marked[index + 2] = f"\0{value}"
         following = "".join(words[index + 1 : index + 2])
-        if word in ("--metric", "--sbatch") and re.match(r"-\w\w|--.*=", following):
+        if word in ("--metric", "--sbatch", "--sort") and re.match(r"-\w\w|--.*=", following):
             marked[index + 1] = f"\0{following}"
     arguments, unknown = parser.parse_known_args(marked)
     if unknown:
         flag = re.match(r"--([\w-]+)", unknown[0]) if hasattr(arguments, "parameter") else None
         what = (
             "An environment's option"
-            if words[0] in ("data", "rollout")
+            if words[0] in ("data", "rollout", "trials")
             else "A notebook's parameter"
         )
         advice = f" {what} is set with `-p {flag[1].replace('-', '_')} VALUE`." if flag else ""

@@ -8,13 +8,14 @@ __all__ = ['info', 'check', 'cache', 'view', 'convert', 'collect']
 # %% ../../nbs/cli/data_commands.ipynb #e28750b8
 import argparse
 import contextlib
+import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import BadInput, Stopped
+from ..base.errors import BadInput, Stopped, suggestion
 from ..base.files import to_json
 from ..base.progress import note, print_columns, shown, size_text
 from ..base.settings import data_places, settings
@@ -205,8 +206,9 @@ def convert(arguments: argparse.Namespace) -> None:
 @_interrupted("The episodes so far are kept, and the same command continues.")
 def collect(arguments: argparse.Namespace) -> None:
     """Record episodes in a simulator."""
+    from robowb.api import load_policy
+    from robowb.envs.collect import SCRIPTS, record_of
     from robowb.envs.collect import collect as collect_episodes
-    from robowb.envs.collect import record_of
     from robowb.envs.registry import simulator
 
     flags = ("policy", "noise", "keep", "seed", "to", "codec", "workers", "timeout")
@@ -214,9 +216,14 @@ def collect(arguments: argparse.Namespace) -> None:
     options = given_once(arguments.parameter)
     if misplaced := [name for name in options if name in ("episodes", "out", *flags)]:
         raise BadInput(f"{misplaced[0]} is no option of the environment. Write --{misplaced[0]}.")
+    env = simulator(arguments.env, **options)
     with contextlib.redirect_stdout(sys.stderr):
+        if (name := arguments.policy) and name.lower() not in SCRIPTS:
+            if not ("/" in name or os.path.exists(name) or (settings().runs_dir / name).exists()):
+                raise BadInput(f"--policy is {name!r}. {suggestion(name, SCRIPTS)} Or name a run.")
+            given["policy"] = load_policy(name, trust=arguments.trust)
         episodes = collect_episodes(
-            simulator(arguments.env, **options), arguments.episodes, arguments.folder, **given
+            env, arguments.episodes, arguments.folder, label=arguments.label, **given
         )
     outcomes = (record_of(episodes.path) or {})["outcomes"]
     written = {
@@ -233,5 +240,8 @@ def collect(arguments: argparse.Namespace) -> None:
         f"{shown(episodes.path)} has {several(len(episodes), 'episode')} with "
         f"{written['frames']:,} frames. Played: {played}.\nTo look: robowb data info "
         f"{shlex.quote(shown(episodes.path))}"
+    )
+    told += (
+        "\nTo learn from the expert's labels, choose the action expert_action." * arguments.label
     )
     print(to_json(written, indent=2) if arguments.json else told)

@@ -7,7 +7,7 @@ __all__ = ['LATER_ACTIONS', 'Sampled', 'Windows', 'WholeEpisodes']
 
 # %% ../../nbs/data/windows.ipynb #6cd6c9ab
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -68,6 +68,13 @@ class Sampled:
         """How each source's observations become a batch, if a policy can repeat that."""
         return []
 
+    def like(self, episodes: Episodes) -> "Sampled":
+        """The same kind of samples of other episodes, scaled as these are. `more_data` needs it."""
+        raise BadInput(
+            f"more_data() returned episodes, and a {type(self).__name__} cannot cut more of those "
+            "into samples. Train on one Windows, of robowb.concat if there are several datasets."
+        )
+
     def _corrections(self) -> list[str]:
         """How the samples differ from what release 0.1 made of the same episodes."""
         return []
@@ -116,6 +123,15 @@ LATER_ACTIONS = (
 )
 # The statistics of relative actions come from at most about so many, evenly spaced.
 _MOST_OFFSETS = 2_000_000
+
+
+def _traits(episodes: Episodes, vectors: Iterable[str]) -> dict[str, Any]:
+    """What episodes must share for their windows to be in one batch."""
+    found: dict[str, Any] = {"cameras": {k: episodes.picture_size(k) for k in episodes.cameras}}
+    found["rate"] = episodes.fps
+    for what in vectors:
+        found[f"{what}'s width"] = len(episodes.vector(what).labels) if episodes.has(what) else 0
+    return found
 
 
 class Windows(Sampled):
@@ -237,8 +253,32 @@ class Windows(Sampled):
             "normalize": normalize,
         } | ({"action_offset": offset} if offset else {})
         self._settings |= {"relative": self._anchors} if self._anchors else {}
+        self._loading: dict[str, Any] = {"size": size, "cache": cache}
+        self._loading |= {"encoder": encoder, "encoder_device": encoder_device}
         for frames in self.camera_frames.values() if convert("cache", cache, bool) else ():
             frames.cache()
+
+    def like(self, episodes: Episodes) -> "Windows":
+        episodes = episodes if self.camera_frames else episodes.without_cameras()
+        ours, theirs = (_traits(own, self._vectors) for own in (self.episodes, episodes))
+        for what in (what for what in ours if ours[what] != theirs[what]):
+            raise BadInput(
+                f"The added episodes differ from the training data in their {what}: {theirs[what]} "
+                f"and not {ours[what]}. Collect them in the same simulator, and choose the same "
+                "cameras and columns with open_dataset(episodes.path, ...)."
+            )
+        names = ("history", "future", "stride", "chunk", "pad")
+        other = Windows(
+            episodes,
+            **{name: self._settings[name] for name in names},
+            action_offset=self._settings.get("action_offset", 0),
+            relative=self._anchors or False,
+            columns=list(self._columns),
+            **self._loading,
+        )
+        other._vectors = {what: other._vectors[what] for what in self._vectors}
+        other._normalizers = self._scales()
+        return other
 
     def _statistics(self, what: str) -> Statistics:
         """The training statistics of the state, or of the actions as a batch has them."""

@@ -207,7 +207,8 @@ class RunLogger:
             snapshot.add_method_state(self._state_at[1])
         return snapshot
 
-    def _wait_for_saver(self) -> None:
+    def wait_for_saver(self) -> None:
+        """Return once the latest checkpoint is on the disk."""
         with self.learner.timer.on("saving"):
             self.saver.wait()
         self.saver.check()
@@ -215,7 +216,7 @@ class RunLogger:
     def save(self, step: int) -> None:
         """Begin to write this step's checkpoint."""
         if step != self.saver.step:
-            self._wait_for_saver()
+            self.wait_for_saver()
             self.saver.save(self._snapshot(step))
 
     @contextlib.contextmanager
@@ -299,7 +300,7 @@ class RunLogger:
         """Record how this launch ended, once its last checkpoint is on the disk."""
         if self.saver.busy:
             self.status(step, "saving")
-        self._wait_for_saver()
+        self.wait_for_saver()
         record_versions(self.path)
         event: dict[str, Any] = {"event": state, **({"reason": reason} if reason else {})}
         # After a stop, the time since the last row is in the checkpoint, for the next one.

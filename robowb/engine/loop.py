@@ -8,6 +8,7 @@ __all__ = ['Loop']
 # %% ../../nbs/engine/loop.ipynb #42e162b2
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +21,15 @@ from ..base.signals import Abandoned, StopRequest
 from .checkpoint import load_state, saved_method_state
 from .dataloader import Batch
 from .divergence import Diverged, diverged
-from .evaluation import evaluate, policy_events, rehearse, result_metrics, validate
+from robowb.engine.evaluation import (
+    evaluate,
+    more_data,
+    policy_events,
+    rehearse,
+    result_metrics,
+    validate,
+)
+from .growing_data import GrowthWatch, open_round, store_round
 from .logger import RunLogger
 from .method import Method, has_policy, overrides
 from .method_state import MethodState
@@ -31,6 +40,7 @@ from .timer import profiling
 from .user_code import is_users_class
 from ..runs.checkpoints import Best, checkpoint_folder, step_name
 from ..runs.metrics import last_rows
+from ..runs.rounds import logged_rounds, round_folder
 from ..runs.search_record import outcome_of
 
 # %% ../../nbs/engine/loop.ipynb #796bd661
@@ -61,7 +71,11 @@ class Loop:
         )
         self._at_the_end = contextlib.ExitStack()
         self._at_the_end.enter_context(self._state.borrowed())
+        self._growth = GrowthWatch(method, learner.data.train)
         saved = self._load_weights()
+        self._rounds = logged_rounds(spec.path)
+        for step in self._rounds:
+            self._open_round(step)
 
         rows = last_rows(spec.path / "metrics.jsonl", self.done)
         kinds = {row["kind"] for row in rows}
@@ -97,6 +111,8 @@ class Loop:
                             self._evaluate(final=False)
                         if self.spec.trial and self._due(options.eval_every):
                             self._judge_trial(ended=None)
+                        if self.done and self._due(learner.round_steps):
+                            self._add_round()
                         trace(self.done)
 
                         began = time.perf_counter()
@@ -137,6 +153,7 @@ class Loop:
         self.done += 1
         self._evaluated = self._evaluation_changed_state = False
         self._unread.append(update)
+        self._growth.check()
         if self.done <= self._first + 2:
             self._check_state()
 
@@ -150,7 +167,8 @@ class Loop:
         options = self.learner.options
         log = self._due(options.log_every) or self.done == options.steps
         save = self._due(options.save_every) or stopping
-        read = log or save or self._due(options.eval_every) or not self.learner.guard.defers
+        pauses = self._due(options.eval_every) or self._due(self.learner.round_steps)
+        read = log or save or pauses or not self.learner.guard.defers
         if read and not self._read_updates():
             self.done = self._unread[0].step.number
             raise diverged(self.learner, self._unread[0])
@@ -248,6 +266,39 @@ class Loop:
         self._evaluated = True
         self._evaluation_changed_state = False
         return validation, evaluation
+
+    # Data that the method gathers itself
+
+    def _open_round(self, step: int) -> int:
+        """Add a stored round to the training data, and return its number of samples."""
+        learner = self.learner
+        with observing():
+            added = open_round(self.spec.path, step, learner.data.train)
+        learner.added += [added] if added else []
+        return added.size if added else 0
+
+    def _add_round(self) -> None:
+        """Gather this step's round, unless an earlier launch has, and train on it from now on."""
+        if self.done in self._rounds:
+            return
+        learner = self.learner
+        path = self.spec.path
+        if self.logger:
+            # With a checkpoint here, a crash never parts a round from the weights that gathered it.
+            self.logger.save(self.done)
+            self.logger.wait_for_saver()
+            self.logger.status(self.done, "gathering data")
+        with learner.timer.on("evaluation"):
+            if not learner.ranks.gather(round_folder(path, self.done).exists())[0]:
+                held = self._state.hold()
+                keep = functools.partial(store_round, path, self.done, first=learner.data.train)
+                with learner.ema.applied():
+                    more_data(learner, self.done, self.stop, keep)
+                self._growth.check()
+                self._state.put_back(held)
+            count = self._open_round(self.done)
+        if self.logger:
+            self.logger.rows(self.done, ("event", {"event": "more_data", "samples": count}))
 
     # A trial of a search
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['NO_PREDICT_ACTIONS', 'Step', 'Evaluation', 'declared_fields', 'Method', 'accepted_names', 'overrides', 'has_policy',
-           'is_shipped', 'method_name', 'misspelt_hooks', 'check_method', 'new_model', 'PresetMethod']
+           'outside_contract', 'is_shipped', 'method_name', 'misspelt_hooks', 'check_method', 'new_model',
+           'PresetMethod']
 
 # %% ../../nbs/engine/method.ipynb #973b3750
 import difflib
@@ -205,6 +206,8 @@ class Method:
     divergence_is_result: ClassVar[bool] = False
     #: The metric whose highest value on the curve makes the "best" checkpoint; "-name" for lowest.
     best_metric: ClassVar[str] = "success"
+    #: With `more_data`: the updates between two calls of it. Annotate it to make it a field.
+    round_steps: ClassVar[int | None] = None
     #: For shipped methods: stands for their code in the contract. It is increased whenever a change
     #: to that code changes the numbers.
     revision: ClassVar[int] = 1
@@ -306,6 +309,15 @@ class Method:
 
     def validation_data(self) -> Any:
         """Held-out samples, in any form that `train_data` may have. `loss` is run on them all."""
+        return None
+
+    def more_data(self, model: Any, evaluation: Evaluation) -> Any:
+        """Samples to add to the training data, after every `round_steps` updates. For DAgger, say.
+
+        Return episodes if `train_data` gives `Windows`, or else arrays in its form, or `None`. They
+        are stored in the run, and drawn like all others from then on. It runs on one rank, with
+        the model as `evaluate` gets it, and changes nothing else.
+        """
         return None
 
     def split(self) -> Mapping[str, Any] | None:
@@ -423,6 +435,11 @@ def has_policy(method: Method) -> bool:
     return overrides(method, "predict_actions") or overrides(method, "build_policy")
 
 
+def outside_contract(method: Method) -> tuple[str, ...]:
+    """The fields that cannot change training. If a method gathers its own data, any field can."""
+    return () if overrides(method, "more_data") else method.outside_contract
+
+
 def is_shipped(method: Method) -> bool:
     """Whether the method's class is one of robowb's own."""
     return type(method).__module__.startswith("robowb.methods.")
@@ -461,6 +478,13 @@ def check_method(method: Any) -> None:
     for hook in ("train_data", "build_model", "loss"):
         if not overrides(method, hook):
             raise BadInput(f"{cls.__name__} needs a {hook}() of its own. See help(robowb.Method).")
+    if overrides(method, "more_data") and not (
+        type(method.round_steps) is int and method.round_steps > 0
+    ):
+        raise BadInput(
+            f"{cls.__name__} has the hook more_data(), which is called every `round_steps` "
+            "updates. Give it that field, as in `round_steps: int = 500`."
+        )
     for name, value in vars(method).items():
         trainable = isinstance(value, nn.Module) and any(
             p.requires_grad for p in value.parameters()

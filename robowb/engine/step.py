@@ -27,6 +27,7 @@ from .dataloader import Batch, Batches, Samples, prefetched
 from .devices import check_gpu
 from .distributed import GradientSum, Ranks, gradient_sum
 from .ema import Ema
+from .growing_data import Grown
 from .loss_terms import LossStats, ShardLosses, TermScores, sort_losses
 from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
@@ -396,6 +397,8 @@ class Learner:
         self.memory: dict[Any, Any] = {}
         #: The `execute` and `ensemble` of the latest evaluation's first policy.
         self.acting: dict[str, Any] = {}
+        #: The samples that `more_data` has added, for each round.
+        self.added: list[Samples] = []
         self._own_optimizer = overrides(self.method, "build_optimizer")
         self._schedule: OwnSchedule | None = None
         # For the memory check: each trained parameter has a gradient, and under the default AdamW
@@ -516,7 +519,7 @@ class Learner:
 
     def batches(self) -> Batches:
         """This rank's part of each training step's batch."""
-        samples = self.data.train
+        samples = Samples(Grown([self.data.train, *self.added])) if self.added else self.data.train
         own_indices = overrides(self.method, "indices")
 
         def indices(number: int) -> Any:
@@ -530,8 +533,18 @@ class Learner:
         return self.batches_of(samples, indices, "train")
 
     def training_batches(self, first: int) -> Generator[Batch]:
-        """The batches from step `first` on, on the device."""
-        return self.on_device(self.batches(), range(first, self.options.steps))
+        """The batches from step `first` on, on the device. None is loaded before its round."""
+        steps = self.options.steps
+        each = self.round_steps or steps
+        while first < steps:
+            end = min(steps, first - first % each + each)
+            yield from self.on_device(self.batches(), range(first, end))
+            first = end
+
+    @functools.cached_property
+    def round_steps(self) -> int | None:
+        """The updates between two calls of `more_data`, if the method has that hook."""
+        return self.method.round_steps if overrides(self.method, "more_data") else None
 
 # %% ../../nbs/engine/step.ipynb #17047068
 # robowb notes which environment variables a hook reads. That would break a compiled graph, so it is

@@ -48,7 +48,7 @@ class EpisodeFiles:
         first = rows[0]
         no_action = {
             key: np.full(np.shape(first[key]), np.nan)
-            for key in first.keys() & {"action", "clean_action"}
+            for key in first.keys() & {"action", "clean_action", "expert_action"}
         }
         rows = [
             *rows[:-1],

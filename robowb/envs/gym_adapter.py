@@ -81,6 +81,8 @@ class GymAdapter(Simulator):
     """Wraps a Gymnasium environment, `inner`. `expert` maps its raw observation to an action."""
 
     reset_options: ClassVar = ("options",)
+    #: Whether each episode gets a new `inner`, so that nothing of an earlier one can affect it.
+    is_remade = True
 
     def __init__(
         self,
@@ -153,7 +155,7 @@ class GymAdapter(Simulator):
         return env
 
     def _begin(self, options: Mapping[str, Any]) -> None:
-        if self._used:
+        if self._used and self.is_remade:
             self.inner.close()
             self.inner = self._make()
         self._used = True

@@ -29,7 +29,7 @@ from ..data.rng import threads as torch_threads
 from .gym_adapter import GymAdapter
 from .journal import Journal
 from .matching import matched
-from .policies import PolicyDriver
+from .policies import PolicyDriver, adapted
 from .pool import Waiting, WorkerGroup, WorkerPool, own_cores
 from .registry import explaining_keywords, simulator
 from .runner import ScriptedPolicy, ScriptName, Trial
@@ -130,17 +130,6 @@ def _episodes(
     ]
 
 
-def _adapted(policy: Any) -> Any:
-    """A policy of LeRobot's, its `select_action`, or it with its processors, as one of ours."""
-    first, *processors = policy if isinstance(policy, tuple) and len(policy) == 3 else [policy]
-    first = getattr(first, "__self__", first)
-    if not (isinstance(first, torch.nn.Module) and hasattr(first, "drop_queued_actions")):
-        return policy
-    from robowb.policy.lerobot import from_lerobot
-
-    return from_lerobot(first, *processors)
-
-
 def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
     policies = (
         dict(policy)
@@ -149,7 +138,7 @@ def _policies(policy: Any, name: str) -> dict[str, PolicyFunction]:
         if policy is None
         else {"policy": policy}
     )
-    policies = {label: _adapted(own) for label, own in policies.items()}
+    policies = {label: adapted(own) for label, own in policies.items()}
     for label in [*policies, *filter(None, [name])]:
         if not isinstance(label, str) or not re.fullmatch(r"[\w-]{1,80}", label):
             raise BadInput(

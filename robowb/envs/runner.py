@@ -35,6 +35,8 @@ class ScriptedPolicy:
 
     name: ScriptName
     noise: float = 0.0
+    # Whether each recorded row also gets the expert's action.
+    label: bool = False
 
     def wishes(
         self,
@@ -95,6 +97,19 @@ class Trial:
     # The simulator's `trace`, at the start and now.
     first_trace: int | None = None
     trace: int | None = None
+    # While a learned policy is recorded: its last step, and what a dataset keeps of its state.
+    recorded: ScriptedPolicy | None = None
+    last_step: StepResult | None = None
+    unseen: dict[str, Any] = field(default_factory=dict)
+
+
+def _labels(envs: Sequence[Simulator], actions: Sequence[Any] | None = None) -> list[Any]:
+    """The expert's action in each environment, or NaN where it has none."""
+    actions = envs[0].expert_all(envs) if actions is None else actions
+    return [
+        np.full(np.shape(action), np.nan) if env.gave_up else env.legal(action)
+        for env, action in zip(envs, actions, strict=True)
+    ]
 
 
 def _outcome(effect: StepResult) -> str | None:
@@ -182,6 +197,7 @@ class EpisodeRunner:
         env.watched = watched
         self._batched = env.batched
         self._running[given.number] = (trial := Trial(given.number, given.seed), env)
+        trial.recorded = given.recorded
         with self._blaming([trial.number]):
             env.begin(given.seed, given.start)
             first = (
@@ -204,6 +220,8 @@ class EpisodeRunner:
                 steps=trial.steps + 1,
                 outcome=_outcome(effect),
             )
+            if trial.recorded:
+                self._change(trial, last_step=effect)
         return effects
 
     def _observe(self, numbers: Sequence[int], pictures: bool) -> list[Observation]:
@@ -217,7 +235,12 @@ class EpisodeRunner:
 
     def _show(self, numbers: Sequence[int], pictures: bool) -> None:
         for number, observation in zip(numbers, self._observe(numbers, pictures), strict=True):
-            self._change(self._running[number][0], observation=observation)
+            trial, env = self._running[number]
+            self._change(trial, observation=observation)
+            if trial.recorded:
+                is_labelled = trial.recorded.label and not trial.outcome
+                label = {"expert_action": _labels([env])[0]} if is_labelled else {}
+                self._change(trial, unseen={"sim_state": env._save()} | label)
 
     def _going(self, numbers: Sequence[int]) -> list[int]:
         """The episodes that are still running. The others' environments are freed for reuse."""
@@ -286,6 +309,11 @@ class EpisodeRunner:
             wishes = script.wishes(
                 *zip(*((one.env, one.rng, one.wish) for one in episodes), strict=True)
             )
+            if script.label:
+                known = wishes if script.name == "expert" else None
+                labels = _labels([one.env for one in episodes], known)
+                for one, label in zip(episodes, labels, strict=True):
+                    one.rows[-1]["expert_action"] = label
             for one, wish in zip(episodes, wishes, strict=True):
                 one.wish = wish
                 one.trial.actions.append(script.disturbed(one.env, wish, one.rng))

@@ -86,6 +86,8 @@ class Simulator(gymnasium.Env[Observation, Any]):
     name: str
     task = ""
     has_expert = True
+    #: Whether the expert has found no way on in this episode, so that its action means nothing.
+    gave_up = False
     #: Whether the next episode's images will be used. If not, rendering may be skipped.
     watched = True
     #: A checksum of the episode so far, kept by environments that might ignore their seed.

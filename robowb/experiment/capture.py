@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from ..base.files import digest
 from ..base.secrets import conceal, conceal_text
-from ..engine.method import Method, method_name
+from ..engine.method import Method, method_name, outside_contract, overrides
 from robowb.engine.user_code import (
     Definition,
     Uses,
@@ -104,7 +104,7 @@ class Capture:
             name: self._identity(given[name], text) for name, text in config.items()
         } | others
         outside = {
-            *method.outside_contract,
+            *outside_contract(method),
             *(left_by_hooks(method) - set(given) if self._thorough else ()),
         }
         inside = {name: value for name, value in self.config.items() if name not in outside}
@@ -114,7 +114,7 @@ class Capture:
         objects: dict[str, Any] = {}
         for name, value, stored in other_objects(method) if self._thorough else ():
             objects |= {name: value} if stored else {}
-            if name not in method.outside_contract:
+            if name not in outside_contract(method):
                 self.contract[f"method.{name}"] = self._value(value, name)
         attributes = f"ATTRIBUTES = {others!r}\nOBJECTS = {self._expression(conceal(objects))}\n"
         while self._later:
@@ -370,10 +370,8 @@ class Capture:
         return f"not_stored({f'a {kind.__name__}'!r}, {self._describe(value)!r})"
 
 # %% ../../nbs/experiment/capture.ipynb #4fe3153f
-LOOKING_HOOKS = {
-    *("diagnostics", "evaluate", "result_fields", "split"),
-    *("predict_actions", "build_policy"),
-}
+_ACTING_HOOKS = {"predict_actions", "build_policy"}
+LOOKING_HOOKS = {"diagnostics", "evaluate", "result_fields", "split", *_ACTING_HOOKS}
 _PLAIN_DECORATORS = {
     "cached_property",
     "classmethod",
@@ -419,6 +417,8 @@ def training_contract(method: Method, whole: Capture, format: int = 2) -> dict[s
     ancestry = type(method).__mro__
     own = [cls for cls in ancestry if is_users_class(cls)]
     called = {name for cls in ancestry if cls not in own for name in dir(cls)} - LOOKING_HOOKS
+    # A policy that gathers training data is part of the training.
+    called |= _ACTING_HOOKS if overrides(method, "more_data") else set()
     unused = {
         name
         for cls in own

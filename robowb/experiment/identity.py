@@ -35,7 +35,7 @@ from ..engine.buffers import Buffers, eval_mode
 from ..engine.checkpoint import same_bytes
 from ..engine.dataloader import Samples
 from ..engine.loss_terms import Term, sort_losses
-from ..engine.method import Method, Step
+from ..engine.method import Method, Step, outside_contract
 from ..engine.method_state import MethodState
 from ..engine.options import OPTION_TYPES, Options
 from .method_store import Origin, with_files
@@ -325,7 +325,7 @@ class Evidence:
         origin = self.origin
         seen = self.seen
         seen.add(self.sampled)
-        outside = origin.method.outside_contract
+        outside = outside_contract(origin.method)
         for_evaluation = named_files(v for k, v in origin.entry["config"].items() if k in outside)
         values = [v for k, v in origin.contract.items() if k.startswith(("method.", "constant."))]
         seen.given |= named_files(values)

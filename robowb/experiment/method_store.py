@@ -46,7 +46,7 @@ from robowb.base.secrets import (
 )
 from ..base.values import convert
 from ..data.cache import content_digest
-from ..engine.method import Method, check_method, declared_fields, is_shipped
+from ..engine.method import Method, check_method, declared_fields, is_shipped, outside_contract
 from ..engine.options import OPTION_TYPES
 from ..engine.user_code import STORED_PREFIX, Uses, written_functions
 from .capture import Capture, training_contract, what_counts
@@ -437,7 +437,7 @@ def from_run(run: RunFolder, changes: Mapping[str, Any], live: Method | None = N
     fields = {
         f"method.{name}": value
         for name, value in config.items()
-        if name not in method.outside_contract
+        if name not in outside_contract(method)
         and (f"method.{name}" in manifest["contract"] or name in own)
     }
     kinds = ("method", "code", "constant", "compiled")

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'FROZEN_FILE', 'FROZEN', 'step_name', 'checkpoint_folder', 'saved_steps', 'last_saved_step',
-           'best_records', 'Best', 'fragments', 'point_at', 'pointed_at', 'new_checkpoint', 'keep_newest', 'checksums',
-           'damage', 'step_number', 'find_checkpoint']
+           'best_records', 'Best', 'fragments', 'point_at', 'pointed_at', 'new_checkpoint', 'main_steps',
+           'remove_checkpoint', 'keep_newest', 'checksums', 'damage', 'step_number', 'find_checkpoint']
 
 # %% ../../nbs/runs/checkpoints.ipynb #ced6241e
 import contextlib
@@ -132,6 +132,18 @@ def new_checkpoint(run: Path, step: int, shared: Mapping[str, str] | None = None
     point_at(run, step)
 
 
+def main_steps(run: Path) -> set[int]:
+    """Of the steps that have a checkpoint: the untrained one, the best and the last."""
+    steps = saved_steps(run)
+    best = [record["step"] for record in best_records(run) if record["step"] in steps]
+    return {0, *best[-1:], *steps[-1:]} & {*steps}
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Delete a checkpoint, such that a kill never leaves half of it under its name."""
+    shutil.rmtree(folder.rename(_fragment(folder.parents[1])))
+
+
 def keep_newest(run: Path, count: int) -> int:
     """Keep only the best checkpoint and the newest `count`. Returns how many were removed.
 
@@ -144,7 +156,7 @@ def keep_newest(run: Path, count: int) -> int:
     if not old or all(damage(checkpoint_folder(run, step)) for step in kept):
         return 0
     for step in old:
-        shutil.rmtree(checkpoint_folder(run, step).rename(_fragment(run)))
+        remove_checkpoint(checkpoint_folder(run, step))
     return len(old)
 
 # %% ../../nbs/runs/checkpoints.ipynb #bdf50940

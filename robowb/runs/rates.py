@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CONTROLS', 'EVALUATING', 'REPEATED', 'Interval', 'success_interval', 'Paired', 'paired', 't_factor', 'mean_interval',
            'mean_over_episodes', 'PairedMean', 'names_a_rate', 'is_rate', 'rate_parts', 'mean_text', 'rate_text',
-           'crashes_in', 'counting_crashes', 'fold_rates']
+           'crashes_in', 'counting_crashes', 'counted', 'fold_rates', 'Unpaired', 'unpaired']
 
 # %% ../../nbs/runs/rates.ipynb #1917b57c
 import contextvars
@@ -193,6 +193,11 @@ def counting_crashes(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def counted(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A result's metrics, with crashes as not solved. Release 0.1 stored its rates without them."""
+    return dict(result["metrics"]) if "rules" in result else counting_crashes(result["metrics"])
+
+
 def fold_rates(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics, with each rate as one text."""
     parts = rate_parts(metrics)
@@ -211,3 +216,28 @@ def fold_rates(metrics: Mapping[str, Any]) -> dict[str, Any]:
         if name not in parts:
             folded[name] = value
     return folded
+
+# %% ../../nbs/runs/rates.ipynb #9cb3503c
+class Unpaired(NamedTuple):
+    """The first policy's rate minus the second's, over episodes of their own."""
+
+    difference: float
+    low: float
+    high: float
+    p: float
+
+    def __repr__(self) -> str:
+        test = f"[{100 * self.low:+.0f}, {100 * self.high:+.0f}], p = {self.p:.2g}"
+        return f"{100 * self.difference:+.1f} points {test}, on different episodes"
+
+
+def unpaired(first: Sequence[bool], second: Sequence[bool]) -> Unpaired:
+    """Compare successes on different episodes."""
+    from scipy.stats import fisher_exact
+
+    a, b = (success_interval(sum(own) / len(own), len(own)) for own in (first, second))
+    gap = a.value - b.value
+    low = gap - math.hypot(a.value - a.low, b.high - b.value)
+    high = gap + math.hypot(a.high - a.value, b.value - b.low)
+    counts = [[sum(own), len(own) - sum(own)] for own in (first, second)]
+    return Unpaired(gap, low, high, float(fisher_exact(counts).pvalue))

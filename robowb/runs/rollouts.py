@@ -26,12 +26,13 @@ from robowb.base.display import (
     paragraph,
     picture,
     table,
+    to_csv,
     video,
 )
 from ..base.errors import BadInput, check_names
 from ..base.files import Damaged, absolute, check_writable, to_json, write_atomic
 from ..base.progress import note, shown
-from ..base.values import last_line, several
+from ..base.values import convert, last_line, several
 from .checkpoints import best_records, step_name
 from .folder import RunFolder
 from robowb.runs.rates import (
@@ -40,12 +41,16 @@ from robowb.runs.rates import (
     Interval,
     Paired,
     PairedMean,
+    Unpaired,
     mean_over_episodes,
     mean_text,
     paired,
     rate_text,
     success_interval,
+    unpaired,
 )
+from .rollout_table import table_rows
+from .sequential import sequential_interval, sequential_lead
 
 # %% ../../nbs/runs/rollouts.ipynb #ad6591cd
 ROLLOUTS_FORMAT = 1
@@ -80,6 +85,19 @@ def _are_repeated(rows: Sequence[Row]) -> bool:
     return all(row.get("repeated") for row in rows)
 
 
+def _are_judged_by_hand(rows: Sequence[Row]) -> bool:
+    return rows[0]["seeds"] in ("table", "trials")
+
+
+def _are_sequential(rows: Sequence[Row]) -> bool:
+    """Whether their number depended on their results, which the usual tests do not allow."""
+    return bool(rows[0]["seeds"] == "trials")
+
+
+def _successes(rows: Sequence[Row]) -> list[bool]:
+    return [row["outcome"] == "success" for row in rows]
+
+
 def _crashes(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row["outcome"] in ERRORS]
 
@@ -88,6 +106,8 @@ def _rate(rows: Sequence[Row]) -> tuple[int, int, Interval]:
     count = sum(row["outcome"] == "success" for row in rows)
     if _are_repeated(rows):
         return count, len(rows), Interval(count / len(rows), math.nan, math.nan)
+    if _are_sequential(rows):
+        return count, len(rows), sequential_interval(_successes(rows))
     return count, len(rows), success_interval(count / len(rows), len(rows))
 
 
@@ -116,11 +136,19 @@ def _best_rewards(rows: Sequence[Row], beside: Sequence[Row]) -> list[float]:
     return [worst if row["outcome"] in ERRORS else row["max_reward"] for row in rows]
 
 
+def _by_episode(rows: Sequence[Row]) -> dict[tuple[Any, ...], Row]:
+    return {(row["env"], row["seed"], row["start"]): row for row in rows}
+
+
+def _are_unpaired(first: Sequence[Row], second: Sequence[Row]) -> bool:
+    """Only a table may have policies with episodes of their own."""
+    are_tables = first[0]["seeds"] == second[0]["seeds"] == "table"
+    return are_tables and _by_episode(first).keys() != _by_episode(second).keys()
+
+
 def _episode_pairs(first: Sequence[Row], second: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     """Two policies' rows, in the same order of episodes."""
-    mine, theirs = (
-        {(row["env"], row["seed"], row["start"]): row for row in rows} for rows in (first, second)
-    )
+    mine, theirs = _by_episode(first), _by_episode(second)
     if mine.keys() != theirs.keys():
         raise BadInput(
             "A paired test needs the same episodes, and these differ in their simulator, seeds or "
@@ -134,18 +162,29 @@ def _paired_rewards(
 ) -> PairedMean:
     if not _has_rewards(every):
         raise BadInput("These rollouts were stored without their best rewards. Play them again.")
+    if _are_unpaired(first, second):
+        gap = _mean(first, "max_reward") - _mean(second, "max_reward")
+        return PairedMean(gap, math.nan, math.nan, math.nan, 0)
     mine, theirs = (_best_rewards(rows, every) for rows in _episode_pairs(first, second))
-    interval, p = mean_over_episodes(np.subtract(mine, theirs).tolist())
+    if _are_sequential(first):
+        interval, p = sequential_lead(mine, theirs)
+    else:
+        interval, p = mean_over_episodes(np.subtract(mine, theirs).tolist())
     if _are_repeated([*first, *second]):
         return PairedMean(interval.value, math.nan, math.nan, math.nan, len(mine))
     return PairedMean(*interval, p, len(mine))
 
 
-def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired:
+def _paired(first: Sequence[Row], second: Sequence[Row]) -> Paired | Unpaired:
+    if _are_unpaired(first, second):
+        return unpaired(_successes(first), _successes(second))
     pairs = _episode_pairs(first, second)
     if not _are_scored([*first, *second]):
         return paired([], [])
-    found = paired(*([row["outcome"] == "success" for row in rows] for rows in pairs))
+    found = paired(*map(_successes, pairs))
+    if _are_sequential(first):
+        lead, p = sequential_lead(*map(_successes, pairs))
+        found = found._replace(low=lead.low, high=lead.high, p=p)
     if _are_repeated([*first, *second]):
         found = found._replace(low=math.nan, high=math.nan, p=math.nan)
     noted = _Noted(*found)
@@ -186,7 +225,8 @@ class Rollouts:
     @property
     def rows(self) -> pd.DataFrame:
         """One row for each episode of each policy."""
-        return pd.DataFrame(self.records, columns=list(COLUMNS))
+        notes = ["note"] * _are_judged_by_hand(self.records)
+        return pd.DataFrame(self.records, columns=[*COLUMNS, *notes])
 
     @property
     def _scored(self) -> bool:
@@ -211,10 +251,8 @@ class Rollouts:
                 own["success_p"] = self.compare(policy).p
             if not self._scored:
                 own = {"mean_return_errors": errors} if errors else {}
-            own |= {
-                "mean_return": _mean(rows, "return"),
-                "mean_length": _mean(rows, "steps"),
-            }
+            if not _are_judged_by_hand(rows):
+                own |= {"mean_return": _mean(rows, "return"), "mean_length": _mean(rows, "steps")}
             if _has_rewards(self.records):
                 names = (f"mean_max_reward{part}" for part in ("", "_low", "_high"))
                 own |= dict(zip(names, self._mean_max_reward(policy), strict=True))
@@ -228,6 +266,8 @@ class Rollouts:
 
     def _mean_max_reward(self, policy: str) -> Interval:
         rows = self._by_policy[policy]
+        if _are_sequential(rows):
+            return sequential_interval(_best_rewards(rows, self.records))
         found, _ = mean_over_episodes(_best_rewards(rows, self.records))
         return Interval(found.value, math.nan, math.nan) if _are_repeated(rows) else found
 
@@ -264,7 +304,7 @@ class Rollouts:
         """
         check_names([metric], ["success", "mean_max_reward"], "There is no paired test of")
 
-        def test(theirs: Sequence[Row]) -> Paired | PairedMean:
+        def test(theirs: Sequence[Row]) -> Paired | Unpaired | PairedMean:
             if metric == "success":
                 return _paired(self._of(policy), theirs)
             return _paired_rewards(self._of(policy), theirs, [*self.records, *theirs])
@@ -315,10 +355,13 @@ class Rollouts:
             )
             line["p"] = f"{lead.p:.2g}" if tested else ""
         if self._has_partial_credit:
-            line["mean_max_reward"] = mean_text(*self._mean_max_reward(policy))
+            score = "credit" if _are_judged_by_hand(rows) else "mean_max_reward"
+            line[score] = mean_text(*self._mean_max_reward(policy))
             if self._first and len(self._by_policy) > 1:
                 p = self.compare(policy, metric="mean_max_reward").p
                 line["its p"] = "" if policy == self._first or math.isnan(p) else f"{p:.2g}"
+        if _are_judged_by_hand(rows):
+            return line
         return line | {"return": _mean(rows, "return"), "steps": _mean(rows, "steps")}
 
     def _warnings(self) -> list[str]:
@@ -345,8 +388,31 @@ class Rollouts:
             )
         return texts
 
+    def _table_of_trials(self) -> Shown:
+        rows = self._of(None)
+        heading = f"{self._title}: " * bool(self._title) + several(len(self.records), "trial")
+        notes = ["Brackets hold 95% intervals."]
+        if _are_sequential(rows):
+            notes.append("They and p are sequential: they hold wherever the trials were stopped.")
+        elif others := [own for own in self._by_policy.values() if own is not rows]:
+            are_unpaired = [_are_unpaired(rows, own) for own in others]
+            notes += ["On the same episodes, p is McNemar's exact test."] * (not all(are_unpaired))
+            notes += ["Where the episodes differ, p is Fisher's exact test."] * any(are_unpaired)
+            notes.append("p holds only if the number of trials was fixed beforehand.")
+        notes += ["A lead is in points."] * (len(self._by_policy) > 1)
+        lines = table([self._line(policy) for policy in self._by_policy])
+        return paragraph(heading) + lines + paragraph(" ".join(notes))
+
+    def notes(self) -> Shown:
+        """What the operator has noted of single trials."""
+        names = ("policy", "episode", "outcome", "note")
+        noted = [{name: row[name] for name in names} for row in self.records if row.get("note")]
+        return table(noted) if noted else Shown("", "")
+
     def table(self) -> Shown:
         """Each policy's rate with its count and interval, and the paired test against the first."""
+        if _are_judged_by_hand(self.records):
+            return self._table_of_trials()
         first = self.records[0]
         names = list(self._by_policy)
         options = ", ".join(f"{name}={value}" for name, value in sorted(first["options"].items()))
@@ -415,7 +481,7 @@ class Rollouts:
         return self.table().text
 
     def _repr_html_(self) -> str:
-        return (self.table() + self.videos())._repr_html_()
+        return (self.table() + self.notes() + self.videos())._repr_html_()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the rows as JSON Lines, with the videos beside them. Returns the rows' file."""
@@ -426,6 +492,42 @@ class Rollouts:
                 "folder, or give roll_out a `name`."
             )
         return self._write(path.parent)
+
+    def export(self, file: str | os.PathLike[str]) -> Path:
+        """Write a CSV file with a row for each episode, for a spreadsheet or for `from_table`."""
+        check_writable(path := absolute(file))
+        if path.suffix.lower() != ".csv" or path.exists():
+            raise BadInput(f"Cannot write {shown(path)}. Name a FILE.csv that does not exist yet.")
+        write_atomic(path, self._csv())
+        return path
+
+    def _csv(self) -> bytes:
+        frame = self.rows.drop(columns=["start", "options", "seeds", "name", "repeated"])
+        if _are_judged_by_hand(self.records):
+            frame = frame.rename(columns={"max_reward": "credit"}).drop(columns="outcome")
+        frame = frame.assign(sequential=True) if _are_sequential(self.records) else frame
+        is_used = [any(cell not in ("", None) and cell == cell for cell in frame[k]) for k in frame]
+        # Without the byte order mark, Excel would misread letters such as é.
+        return to_csv(frame.loc[:, is_used]).encode("utf-8-sig")
+
+    @classmethod
+    def from_table(
+        cls, table: "pd.DataFrame | str | os.PathLike[str]", *, sequential: bool = False
+    ) -> "Rollouts":
+        """Trials that were kept in a DataFrame, a CSV file or an .xlsx workbook.
+
+        It has the columns `policy`, `episode` and `success`, and may have `credit` and `note`.
+        Policies with the same episodes get a paired test. Set `sequential` if you looked at the
+        results to decide when to stop.
+        """
+        found = cls(table_rows(table, convert("sequential", sequential, bool)))
+        episodes = {frozenset(_by_episode(rows)) for rows in found._by_policy.values()}
+        if _are_sequential(found.records) and len(episodes) > 1:
+            raise BadInput(
+                "A sequential test needs every policy to have played the same episodes. Delete the "
+                "rows of those that some policy lacks."
+            )
+        return found
 
     def _path(self, folder: Path) -> Path:
         return folder / f"{self._name or 'rollouts'}.{self.records[0]['seeds']}.jsonl"
@@ -456,7 +558,8 @@ class Rollouts:
             if stored[0]["format"] > ROLLOUTS_FORMAT:
                 raise BadInput(f"A later robowb wrote {path}. Upgrade robowb to open it.")
             stored = [{"repeated": False, "max_reward": None} | row for row in stored]
-            rows = [{name: row[name] for name in COLUMNS} for row in stored]
+            names = [*COLUMNS, *["note"] * _are_judged_by_hand(stored)]
+            rows = [{name: row[name] for name in names} for row in stored]
             films = {
                 (row["policy"], row["episode"]): path.with_name(row["video"])
                 for row in stored
@@ -522,7 +625,7 @@ def in_full(rollouts: Rollouts) -> Shown:
     shown = rollouts.table()
     if rollouts._scored:
         shown += picture(rollouts.plot().png(), "success beside the controls")
-    return shown + rollouts.videos()
+    return shown + rollouts.notes() + rollouts.videos()
 
 
 def latest_rollouts(run: RunFolder) -> Shown:

@@ -51,6 +51,7 @@ from .folder import REPLACED, STAGES, RunFolder, is_run, write_status
 from .job_record import JOB_RECORD, SWEEP_FILE, hold, is_held
 from .manifest import as_it_was, changes_text, describing_files
 from .metrics import keep_rows, parse_lines, write_rows
+from .rounds import round_folder, stored_rounds
 
 # %% ../../nbs/runs/run_dir.ipynb #92e82d2e
 def stored_run(path: Path) -> RunFolder | None:
@@ -290,6 +291,12 @@ def rewind(run: Path, step: int | None) -> None:
         (run / "damaged").mkdir(exist_ok=True)
         aside = folder.rename(free_name(run / "damaged" / folder.name))
         note(f"Moved the damaged checkpoint to {shown(aside)}.")
+    for fragment in run.glob("rounds/.*.partial"):
+        shutil.rmtree(fragment, ignore_errors=True)
+    for later in [stored for stored in stored_rounds(run) if stored > (step or 0)]:
+        (run / "damaged").mkdir(exist_ok=True)
+        aside = round_folder(run, later).rename(free_name(run / f"damaged/round-{later}"))
+        note(f"Moved the data that was gathered after the checkpoint to {shown(aside)}.")
     if (pointed_at(run) or 0) > (step or 0) and (run / "metrics.jsonl").exists():
         # These rows had a checkpoint, and the steps that replace them may come out otherwise.
         write_atomic(
@@ -303,7 +310,7 @@ def rewind(run: Path, step: int | None) -> None:
 
 # %% ../../nbs/runs/run_dir.ipynb #9a20db05
 _COPIED = (FROZEN_FILE, "split.json", "git*.diff")
-_LAUNCH_EVENTS = ("start", "stopped", "finished", "wandb")
+_LAUNCH_EVENTS = ("start", "stopped", "finished", "wandb", "more_data")
 
 
 def _manifest(parent: RunFolder, then: Path, step: int) -> dict[str, Any]:
@@ -332,6 +339,7 @@ def copy_up_to(parent: RunFolder, step: int, out: Path) -> None:
     best = [record["step"] for record in best_records(parent.path) if record["step"] <= step][-1:]
     tops = [checkpoint_folder(parent.path, n) for n in parent.checkpoints if n in (0, step, *best)]
     tops += [folder for folder in parent.path.glob("media/*") if folder.name <= step_name(step)]
+    tops += [round_folder(parent.path, n) for n in stored_rounds(parent.path) if n < step]
     tops += [parent.path / "history" / str(number) for number in range(len(manifest["changes"]))]
     tops += [top for pattern in _COPIED for top in parent.path.glob(pattern)]
     found = [(file, parent.path) for top in tops for file in [top, *top.rglob("*")]]
@@ -342,8 +350,9 @@ def copy_up_to(parent: RunFolder, step: int, out: Path) -> None:
     ):
         raise BadInput(lack)
 
-    rows = [row for row in parent.rows() if row["step"] <= step]
-    # How the parent's launches began and ended at that step is no part of the branch.
+    # A branch of a search's trial is an ordinary run.
+    rows = [row for row in parent.rows() if row["step"] <= step and row.get("event") != "trial"]
+    # The parent's launches and its round at that step are no part of the branch.
     rows = [row for row in rows if row["step"] < step or row.get("event") not in _LAUNCH_EVENTS]
     with hold(out):
         for file, place in files.items():

@@ -32,6 +32,7 @@ class WithNeighbours(Sampled):
     def __init__(self, windows: Windows, blind: Windows, angles: Sequence[int]) -> None:
         """`blind` are the same windows without cameras."""
         self.windows = windows
+        self._blind = blind
         every = blind.take(range(len(blind)))
         self._states = every["state"][:, -1]
         self._angles = list(angles)
@@ -51,6 +52,14 @@ class WithNeighbours(Sampled):
         turns = differences[..., self._angles]
         differences[..., self._angles] = turns - self._turn * (turns / self._turn).round()
         return self.windows.take(indices) | {"neighbours": differences}
+
+    def like(self, episodes: Episodes) -> "WithNeighbours":
+        other = WithNeighbours(
+            self.windows.like(episodes), self._blind.like(episodes), self._angles
+        )
+        # A few episodes have fewer neighbours, and a batch needs as many for each sample.
+        other._found = other._found[:, torch.arange(self._found.shape[1]) % other._found.shape[1]]
+        return other
 
     def digest(self) -> str:
         return self.windows.digest()
