@@ -154,3 +154,20 @@ def test_an_edited_sweep_moves_on_within_its_job_and_its_secret_is_in_no_file():
     assert [run.manifest["contract"]["method.slope"] for run in runs] == [2, 3]
     assert [status(run.path)["state"] for run in runs] == ["finished"] * 2
     assert not any(token.encode() in content for content in files_of("study").values())
+
+
+def test_a_search_is_followed_again_after_an_interrupt_and_starts_no_trial_twice():
+    Path("line.py").write_text("from toys import Line\n\nclass Mine(Line): ...")
+    search = "search: {lr: [0.3, 0.2, 0.1, 1e-5, 1e-6]}\ntrials: 5\ngrid: {seed: [0]}\n"
+    Path("study.yaml").write_text(f"notebook: line.py\nparameters: {{steps: 20}}\n{search}")
+    words = [ROBOWB, "sweep", "study.yaml", "--slurm", "--jobs", 2, "--out", "study"]
+    with started(*words) as command:
+        wait_until(Path("study/trials/trial_0001/.job.json").exists)
+        command.terminate()
+        ends(command, 75)
+    call(*words)
+    trials = robowb.compare("study").trials
+    assert len(trials) == 5 and {*trials["state"]} <= {"scored", "pruned"}
+    assert robowb.compare("study").best["lr"] >= 0.1 and status("study/seed=0")["slurm_job"]
+    for name in trials["trial"]:
+        assert len(robowb.Run(f"study/trials/{name}").manifest["launches"]) == 1

@@ -66,3 +66,14 @@ def test_the_visuomotor_policy_learns_and_acts_in_a_new_process_and_in_lerobot(m
         actions = sent(seed)[:6]
         assert len(actions) >= 3
         np.testing.assert_array_equal(actions, played_by_us(policy, seed, len(actions)))
+
+
+@pytest.mark.exhaustive
+def test_dagger_is_held_against_cloning_with_at_least_as_many_labels():
+    call(PAPERMILL, ROOT / "nbs/tutorials/dagger.ipynb", "out.ipynb", "-p", "seeds", 3)
+    counts = outputs("out.ipynb", "as_many =")[-1]["data"]["text/plain"].splitlines()[-3:]
+    for _, as_many, first, dagger in (map(int, line.split()) for line in counts):
+        assert as_many >= dagger > 2 * first
+    gain = robowb.compare(["papermill_runs/dagger/few", "papermill_runs/dagger/dagger"])
+    assert gain.improvement()["difference_low"].item() > 0
+    assert "nan" not in outputs("out.ipynb", "finding =")[0].text

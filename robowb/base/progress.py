@@ -85,8 +85,8 @@ def print_columns(rows: Sequence[Sequence[Any]]) -> None:
 
 def shown(path: str | os.PathLike[str]) -> str:
     """A path as the user would type it: relative, if it is under the working directory."""
-    whole = Path(path).absolute()
-    return str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+    whole = str(Path(path).absolute())
+    return "." if whole == os.getcwd() else whole.removeprefix(os.path.join(os.getcwd(), ""))
 
 # %% ../../nbs/base/progress.ipynb #329a3fbb
 class Progress:

@@ -55,7 +55,7 @@ def runs_under(folder: Path, depth: int = 4, planned: bool = False) -> list[Path
     """With `planned`, also the folders that have only a job record so far."""
     if is_run(folder) or (planned and os.path.isfile(folder / JOB_RECORD)):
         return [folder]
-    inside = sorted(folder.glob("[!.]*/")) if depth else []
+    inside = sorted(folder.glob("[!.]*/"), key=str) if depth else []
     return [run for child in inside for run in runs_under(child, depth - 1, planned)]
 
 

@@ -6,14 +6,13 @@
 __all__ = ['ROUND_FORMAT', 'ROUND_FILE', 'round_folder', 'stored_rounds', 'logged_rounds', 'read_round']
 
 # %% ../../nbs/runs/rounds.ipynb #b8f643d0
-import re
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadInput
 from ..base.files import file_digest, read_json
 from ..base.progress import shown
-from .checkpoints import step_name
+from .checkpoints import step_name, steps_in
 from .metrics import events_of
 
 # %% ../../nbs/runs/rounds.ipynb #bf70a509
@@ -28,8 +27,7 @@ def round_folder(run: Path, step: int) -> Path:
 
 def stored_rounds(run: Path) -> list[int]:
     """The steps that have a round, in order."""
-    names = (re.fullmatch(r"step_(\d{9,})", path.name) for path in run.glob("rounds/*"))
-    return sorted(int(name[1]) for name in names if name)
+    return steps_in(run / "rounds")
 
 
 def logged_rounds(run: Path) -> list[int]:
