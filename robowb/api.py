@@ -8,6 +8,7 @@ __all__ = ['Run', 'fit', 'sweep', 'list_runs', 'trials', 'load_policy', 'plot_me
 # %% ../nbs/api.ipynb #ddde1b91
 import contextlib
 import copy
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -339,6 +340,7 @@ def sweep(
     dry_run: bool = False,
     slurm: bool | Mapping[str, Any] = False,
     detach: bool = False,
+    **unknown: Any,
 ) -> "Comparison | None":
     """Run a grid or a hyperparameter search, write the report, and return the runs' comparison.
 
@@ -366,6 +368,9 @@ def sweep(
     """
     from robowb.jobs.study import run_study, study_folder
 
+    known = inspect.signature(sweep).parameters.keys() - {"unknown"}
+    advice = "Options of fit and fields of the method go into `parameters`."
+    check_names(unknown, known, "sweep has no argument", advice)
     if not isinstance(file, str | os.PathLike | None):
         file, notebook = None, file
     given: dict[str, Any] = {"notebook": notebook, "grid": grid, "include": include}
@@ -404,7 +409,10 @@ def list_runs(
     from robowb.runs.listing import chosen, run_rows, table_of
 
     paths = [runs] if isinstance(runs, str | os.PathLike) else runs or []
-    conditions = [where] if isinstance(where, str) else list(where)
+    if isinstance(where, Mapping):
+        where = [f"{name}={value}" for name, value in where.items()]
+    conditions = convert("where", where if isinstance(where, str) else list(where), list[str])
+    sort, metric = convert("sort", sort, str | None), convert("metric", metric, str | None)
     rows = chosen(run_rows([os.fspath(path) for path in paths]), conditions, sort, metric)
     numbers = dict.fromkeys(["step", "steps"], "Int64") | dict.fromkeys(
         ["value", "duration"], float

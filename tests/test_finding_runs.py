@@ -121,6 +121,8 @@ def test_a_pack_opens_on_another_account_and_leaves_private_files_behind(monkeyp
     Path("idea/notes.txt").write_text("private")
     Path("diary").write_text("private")
     Path("idea/logs/link.log").symlink_to(Path("diary").absolute())
+    with hold(Path.cwd()):
+        assert "still going" in cli("pack", "idea", code=2).stderr
     cli("pack", "idea")
     assert "replaces nothing" in cli("pack", "idea", code=2).stderr
     with zipfile.ZipFile("idea.zip") as archive:

@@ -78,7 +78,9 @@ def test_a_verdict_is_corrected_a_trial_repeated_and_an_error_kept_until_the_end
     answers = ["", "r", "", "maybe", "y", "", "u", "n", "7", "25%", "slipped", "", "n", "", ""]
     answering(monkeypatch, lambda question: answers.pop(0) if answers else "end")
     played = robowb.trials({"falcon": broken, "tortoise": broken}, "study", env=MockArm)
-    before, _, after = capsys.readouterr().out.partition("no clear winner")
+    printed = capsys.readouterr()
+    assert "falcon fails on a made-up observation" in printed.err
+    before, _, after = printed.out.partition("no clear winner")
     assert "tortoise" not in before and "had 1 trial repeated" in after and "no weights" in after
     rows = played.rows.sort_values("max_reward")
     assert rows["max_reward"].tolist() == [0, 0.25] and rows["note"].tolist()[1] == "slipped"
@@ -95,6 +97,7 @@ def test_by_hand_the_operator_is_given_a_link(monkeypatch, capsys):
         )
 
     answering(monkeypatch, judging)
+    assert "none called tortose" in cli("trials", "falcon", "tortose", "--out", "no", code=2).stderr
     Path("starts.txt").write_bytes("left\r\n\r\nright é\r\n".encode("utf-8-sig"))
     said = cli("trials", *NAMES, "--out", "study", "--starts", "starts.txt").stdout
     assert not re.search("falcon|tortoise", said.partition("That was the last start")[0])
@@ -235,6 +238,7 @@ def saved_as(separator=",", ending="\n", change=lambda rows: rows):
     "text",
     [
         saved_as(";", "\r\n"),
+        CLEAN.replace("note", "Notes"),
         saved_as("\t", "\r"),
         "\ufeffsep=;\n" + saved_as(";"),
         "Trials of March,,,\n\n"

@@ -329,7 +329,7 @@ class Comparison:
         ways = {True: " (lower is better)", False: " (higher is better)", None: ""}
         way = ways[self._usual.lower_is_better]
         shown = paragraph(f"{self.metric}{way}, with 95% intervals over seeds:")
-        shown = paragraph(self._search.describe()) + shown if self._search else shown
+        shown = paragraph(self._search.describe(self.metric)) + shown if self._search else shown
         shown += table(readable(self.summary().drop(columns="metric")))
         if len(self._groups) > 1:
             chance = "improvement" if way else "a higher value"
@@ -402,7 +402,7 @@ def search_trials(comparison: Comparison) -> Shown:
     if not comparison._search:
         return Shown("", "")
     about = paragraph(
-        "The search's trials. Their values are on the curve's seeds, at each trial's last step. "
+        "The search's trials. Each value is from that trial's last evaluation during training. "
         "The best of them flatters the winner, so report the result above."
     )
     plot = picture(comparison.plot_trials().png(), "the trials against each parameter")

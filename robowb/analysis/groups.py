@@ -121,7 +121,7 @@ def _name_by_runs(
     settings: Sequence[dict[str, Any]], runs: Sequence[RunFolder], manifests: Sequence[Any]
 ) -> None:
     """Replace each digest that differs by the run that first had it, and say what was edited."""
-    by_age = sorted(range(len(runs)), key=lambda n: (manifests[n]["created"], runs[n].path))
+    by_age = sorted(range(len(runs)), key=lambda n: (manifests[n].get("created", ""), runs[n].path))
     for kind in ("data", "code", "files", "variant"):
         first = {settings[n][kind]: n for n in reversed(by_age) if settings[n][kind] is not None}
         if len({own[kind] for own in settings}) < 2:

@@ -48,14 +48,17 @@ class SearchResults:
         frame = pd.DataFrame([rows[n] for n in order], columns=None if rows else _COLUMNS)
         return frame.astype({"step": "Int64", "value": float})
 
-    def describe(self) -> str:
+    def describe(self, metric: str) -> str:
         """The winner, and what finding it took."""
         trials = self.table()
         states = ", ".join(f"{n} {state}" for state, n in trials["state"].value_counts().items())
         settings = ", ".join(f"{name}={value}" for name, value in self.best.items())
+        how = "on the final evaluation"
+        if metric.startswith("validation_"):
+            how = "but on the same validation data that chose it"
         return (
             f"The best of {len(trials)} trials ({states}; {trials['step'].sum():,} steps in all) "
-            f"has {settings}. Its result below is from new training seeds and the final evaluation."
+            f"has {settings}. Its result below is from new training seeds, {how}."
         )
 
 
@@ -70,7 +73,10 @@ def plot_trials(trials: pd.DataFrame, metric: str) -> Plot:
     kinds: dict[str, tuple[Any, dict[str, Any]]] = {
         "trained to the end": (states == "scored", {"marker": "o", "color": COLOURS[0]}),
         "stopped early": (states == "pruned", {"marker": "x", "color": GREY}),
-        "the winner": (trials.index == 0, {"marker": "*", "color": COLOURS[1], "markersize": 13}),
+        "the winner": (
+            trials.index == 0,
+            {"marker": "*", "color": COLOURS[1], "markersize": 15, "mfc": "none"},
+        ),
     }
     handles = {}
     for axis, name in zip(axes, names, strict=True):
@@ -89,6 +95,6 @@ def plot_trials(trials: pd.DataFrame, metric: str) -> Plot:
             axis.set_yscale("log")
         axis.set_xlabel(literal(name), fontsize=9)
     for axis in axes[::3]:
-        axis.set_ylabel(literal(f"{metric} on the curve"), fontsize=9)
+        axis.set_ylabel(literal(f"last {metric}"), fontsize=9)
     legend(figure, handles)
     return figure

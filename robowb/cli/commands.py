@@ -184,7 +184,8 @@ def resume(arguments: argparse.Namespace) -> None:
             wait_until_free(folder.path)
         note(f"Resuming {shown(folder)}.")
         _run_job(job, cluster, arguments.detach)
-    if job.runs and not job.filed and (folder.path / "notebook.ipynb").exists():
+    has_cells = not (folder.manifest["call"]["file"] or "").endswith(".py")
+    if job.runs and not job.filed and has_cells and (folder.path / "notebook.ipynb").exists():
         note(
             f"The cells after fit were not run. Running {folder.manifest['notebook']} with the "
             "same parameters does that."

@@ -9,6 +9,7 @@ __all__ = ['number_text', 'print_metrics', 'status', 'diff', 'clean', 'pack']
 import argparse
 import collections
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..base.files import to_json
@@ -18,9 +19,19 @@ from ..base.values import several
 from ..runs.clean import KINDS, delete, find_spare
 from ..runs.diff import diff_text
 from ..runs.folder import RunFolder, find_places
-from ..runs.listing import COLUMNS, Row, cell, chosen, condition_name, remarks, run_rows
+from robowb.runs.listing import (
+    COLUMNS,
+    Row,
+    cell,
+    chosen,
+    condition_name,
+    remarks,
+    run_rows,
+    single_conditions,
+)
 from ..runs.metrics import headline_first
 from ..runs.rates import fold_rates
+from ..runs.search_record import read_trials
 
 # %% ../../nbs/cli/run_commands.ipynb #5aead1de
 def number_text(value: Any) -> str:
@@ -68,7 +79,13 @@ def status(arguments: argparse.Namespace) -> None:
     elif not rows:
         print(f"None of {several(len(every), 'run')} has {' and '.join(arguments.where)}.")
     else:
-        asked = [(arguments.sort or "run").lstrip("+-"), *map(condition_name, arguments.where)]
+        asked = [
+            (arguments.sort or "run").lstrip("+-"),
+            *map(condition_name, single_conditions(arguments.where)),
+        ]
+        folders = {Path(row["path"]).parent for row in rows}
+        for trial in read_trials(folders.pop()).values() if len(folders) == 1 else ():
+            asked += trial["values"]
         known = {
             *COLUMNS,
             *(row["metric"] for row in rows[:1] if len({r["metric"] for r in rows} - {None}) == 1),

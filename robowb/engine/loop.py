@@ -17,6 +17,7 @@ from typing import Any
 from ..base.errors import RunFailed
 from ..base.heartbeat import RankPhase
 from ..base.observing import Observed, observing
+from ..base.progress import note
 from ..base.signals import Abandoned, StopRequest
 from .checkpoint import load_state, saved_method_state
 from .dataloader import Batch
@@ -299,6 +300,9 @@ class Loop:
             count = self._open_round(self.done)
         if self.logger:
             self.logger.rows(self.done, ("event", {"event": "more_data", "samples": count}))
+            if count:
+                total = sum(own.size for own in [learner.data.train, *learner.added])
+                note(f"Step {self.done:,}: more_data() added {count:,} samples, now {total:,}.")
 
     # A trial of a search
 

@@ -25,6 +25,8 @@ from ..policy.policy import Policy, PolicyFunction
 def adapted(policy: Any) -> Any:
     """A policy of LeRobot's, its `select_action`, or it with its processors, as one of ours."""
     first, *processors = policy if isinstance(policy, tuple) and len(policy) == 3 else [policy]
+    if getattr(first, "__qualname__", "") == "Evaluation.policy":
+        raise BadInput("evaluation.policy makes the policy. Call it: evaluation.policy().")
     first = getattr(first, "__self__", first)
     if not (isinstance(first, torch.nn.Module) and hasattr(first, "drop_queued_actions")):
         return policy
@@ -106,7 +108,16 @@ class PolicyDriver:
         # The order of calls depends on the workers' timing, so reseed the generators for each.
         seed_all("policy", trials[0].seed, trials[0].steps)
         before = generator_states(self._device) if self.drew_globally is None else None
-        returned = self._policy(stack([self._episodes[own.number] for own in trials], self._device))
+        batch = stack([self._episodes[own.number] for own in trials], self._device)
+        try:
+            returned = self._policy(batch)
+        except TypeError as error:
+            if isinstance(self._policy, torch.nn.Module):
+                error.add_note(
+                    "A policy is called with a dict of observations. For a method's model, pass "
+                    "evaluation.policy() or robowb.load_policy(run)."
+                )
+            raise
         if before:
             self.drew_globally = generator_states(self._device) != before
         return returned

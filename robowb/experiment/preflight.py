@@ -38,7 +38,14 @@ from ..data.rng import threads
 from ..engine.checkpoint import load_state, same_bytes
 from ..engine.dataloader import as_array
 from ..engine.devices import place, training_bytes
-from ..engine.method import Method, PresetMethod, check_method, misspelt_hooks, new_model
+from robowb.engine.method import (
+    Method,
+    PresetMethod,
+    check_method,
+    misspelt_hooks,
+    new_model,
+    overrides,
+)
 from ..engine.method_data import PreparedMethod, are_corrected, explain_missing_data
 from ..engine.method_state import MethodState
 from ..engine.optimizer import new_optimizer
@@ -397,6 +404,14 @@ def _place_run(
         raise BadInput(
             f"batch_size is {options.batch_size:,}, and the data has {prepared.train.size:,} "
             "samples, which each batch would only repeat. Lower it."
+        )
+    if (
+        overrides(prepared.method, "more_data")
+        and (each := prepared.method.round_steps or 0) >= options.steps
+    ):
+        note(
+            f"Warning: more_data() will never be called, because round_steps is {each} and the run "
+            f"has {options.steps} steps."
         )
     model, identity = _identify(evidence, prepared, options, out)
     identity |= init_from

@@ -95,6 +95,8 @@ class Source:
         if module.partition(".")[0] == "robowb" and last in _BASES:
             return {}
         is_named = last[:1].isupper() and all(part.isidentifier() for part in module.split("."))
+        # A shipped method's package imports its names only when they are used.
+        module += ".method" * (module.rpartition(".")[0] == "robowb.methods")
         source = self._module(module) if is_named else None
         return source.fields_of(last, depth - 1) if source else None
 

@@ -19,7 +19,7 @@ from ..base.secrets import conceal_bytes
 from .report import write_report
 from ..runs.checkpoints import damage, main_steps, saved_steps, step_name
 from ..runs.folder import REPLACED, STAGES, RunFolder, find_places, is_run, locate, runs_under
-from ..runs.job_record import SWEEP_FILE, is_held, read_sweep
+from ..runs.job_record import SWEEP_FILE, Queue, is_held, is_open, read_sweep
 from ..runs.search_record import SEARCH_FILE, TRIALS, is_search
 
 # %% ../../nbs/jobs/pack.ipynb #9e507ae0
@@ -42,8 +42,6 @@ def _files(folder: Path, patterns: Sequence[str]) -> Iterator[Path]:
 
 
 def _of_run(run: Path, checkpoints: str) -> Iterator[Path]:
-    if is_held(run):
-        raise BadInput(f"{shown(run)} is training. Pack it when it has ended, or stop it first.")
     steps = {"all": saved_steps(run), "main": main_steps(run), "none": []}[checkpoints]
     # A trial has lost to the winner, or has been repeated by it.
     steps = [] if is_search(run.parent) and checkpoints == "main" else steps
@@ -62,6 +60,13 @@ def _contents(tops: Sequence[Path], checkpoints: str) -> tuple[dict[str, Path], 
     """Each file by its name in the pack, and the runs that they are of."""
     above = os.path.commonpath([top.parent for top in tops])
     runs = [run for run in find_places(tops) if run in tops or REPLACED not in run.name]
+    queue = Queue()
+    for run in runs:
+        # A sweep or a search holds its own folder, also between two of its runs.
+        if is_held(run) or is_held(run.parent) or is_open(run, queue):
+            raise BadInput(
+                f"{shown(run)} or its sweep is still going. Wait for it, or stop it first."
+            )
     files = [file for run in runs for file in _of_run(run, checkpoints)]
     for folder in {own for run in runs for own in run.parents[:2] if read_sweep(own)}:
         files += _files(folder, _OF_A_SWEEP) if any(map(folder.is_relative_to, tops)) else []

@@ -7,6 +7,7 @@ __all__ = ['PolicyFailed', 'hidden', 'Playing', 'Arm', 'GymArm', 'ByHand']
 
 # %% ../../nbs/robot/arms.ipynb #a30305bc
 import contextlib
+import copy
 import logging
 import os
 import sys
@@ -17,19 +18,21 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
 from ..base.errors import BadInput
 from ..base.files import write_atomic
-from ..base.progress import shown
+from ..base.progress import note, shown
 from ..base.seeds import FINAL_SEEDS
+from ..base.values import last_line
 from ..data.rng import fork_rng
 from ..envs.gym_adapter import GymAdapter
 from ..envs.matching import matched
 from ..envs.policies import PolicyDriver
 from ..envs.registry import simulator
 from ..envs.runner import Trial
-from ..policy.policy import PolicyFunction, in_eval_mode
+from ..policy.policy import Policy, PolicyFunction, in_eval_mode
 
 # %% ../../nbs/robot/arms.ipynb #162c378b
 class PolicyFailed(Exception):
@@ -121,6 +124,24 @@ class GymArm(Arm):
         self._task = task
         self._log = log
 
+    def __enter__(self) -> Arm:
+        """Try each policy on a made-up observation, while its error may still name it."""
+        space = copy.deepcopy(self._env.observation_space)
+        space.seed(0)
+        seen = space.sample()
+        seen |= {k: np.zeros_like(own) for k, own in seen.items() if isinstance(own, np.ndarray)}
+        for name, policy in self._policies.items():
+            # A policy that is fed by its spec has been tried already, and may need a real task.
+            if not isinstance(policy, Policy):
+                trial = Trial(0, 0, observation=seen | {"task": self._task})
+                try:
+                    with hidden(self._log), fork_rng(), in_eval_mode(self._given):
+                        PolicyDriver(policy, self._env, 1, torch.device("cpu")).actions([trial])
+                except PolicyFailed as error:
+                    cause = last_line(str(error))
+                    note(f"Warning: {name} fails on a made-up observation: {cause}")
+        return self
+
     def __exit__(self, *error: object) -> None:
         if self._closes:
             self._env.close()
@@ -152,6 +173,12 @@ class ByHand(Arm):
                 f"To play {name}, robowb needs an `env` or a `robot`. Or give only names."
             )
         self._sources = {name: os.fspath(own) for name, own in sources.items()}
+        found = {os.path.exists(own): own for own in self._sources.values()}
+        if len(found) > 1 and "/" not in found[False]:
+            raise BadInput(
+                f"{found[True]} is a folder, and there is none called {found[False]}. Correct "
+                "that, or give only names."
+            )
         self._link = folder / ".next_policy"
         self._blind = blind
 

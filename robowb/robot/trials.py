@@ -30,6 +30,7 @@ from ..runs.rollouts import Rollouts
 # %% ../../nbs/robot/trials.ipynb #af5d0fdc
 MOST_STARTS = 1000
 POLICY_LOG = ".policies.log"
+_MANY_ERRORS = 3
 
 
 def _source(given: Any) -> Any:
@@ -68,9 +69,10 @@ def read_starts(given: Any) -> list[str]:
         try:
             with absolute(given).open(encoding="utf-8-sig") as file:
                 text = file.read(LARGEST_FILE + 1)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", "it is not UTF-8")
             raise BadInput(
-                f"starts is {str(given)!r}. Give a number, or a UTF-8 file with a line for each."
+                f"Cannot read {given}: {why}. Give starts as a number, or as a text file."
             ) from None
         refuse_any((len(text) > LARGEST_FILE, f"{given} is too large for a list of starts."))
         given = [line for line in text.splitlines() if line.strip()]
@@ -89,17 +91,24 @@ def _identity(policy: Any) -> str | None:
     return content_digest(weights[-1]) if weights else None
 
 # %% ../../nbs/robot/trials.ipynb #aa0404f4
+_NO_ANSWER = "That is none of the answers."
+
+
 def _say(text: str) -> None:
     print(text, flush=True)
 
 
 def _ask(question: str) -> str:
+    """The operator's answer. `q` pauses at any question, as an interrupt does."""
     try:
-        return input(f"{question} > ").strip()
+        answer = input(f"{question} > ").strip()
     except NotImplementedError:
         raise BadInput(
             "Trials need an operator. Run them in a terminal or in JupyterLab."
         ) from None
+    if answer.lower() == "q":
+        raise KeyboardInterrupt
+    return answer
 
 
 class _Dialogue:
@@ -122,11 +131,13 @@ class _Dialogue:
                 return
             if (success := read_verdict(answer) if answer else usual) is not None:
                 break
+            _say(_NO_ANSWER)
         record.add(trial, success=success, credit=None)
         while not success and (answer := _ask("Partial credit, from 0 to 1. Enter gives 0")):
             if (credit := read_credit(answer)) is not None:
                 record.add(trial, credit=credit)
                 break
+            _say(_NO_ANSWER)
         if answer := _ask("A note, or Enter"):
             record.add(trial, note=answer)
 
@@ -143,7 +154,6 @@ class _Dialogue:
                 _say("")
             except PolicyFailed as failure:
                 error = str(failure)
-                _say("The policy has ended with an error. It is kept, and shown at the end.")
             record.add(trial, steps=playing.steps, error=error)
         self._judge(trial, playing.success)
 
@@ -159,6 +169,8 @@ class _Dialogue:
 
     def _next(self, trial: int) -> bool:
         """Offer a trial, and return whether the operator wants to end the study instead."""
+        if sum(bool(own.get("error")) for own in self._record.trials.values()) >= _MANY_ERRORS:
+            _say("\nSeveral trials have ended with a policy's error. Type end to see it.")
         self._announce(trial)
         keys = {"": "Enter plays" if self._arm.drives else "Enter as you start it"}
         keys |= {"h": "h moves the arm home"} if self._arm.can_go_home else {}
@@ -168,8 +180,8 @@ class _Dialogue:
         while (answer := _ask(", ".join(keys.values())).lower()) not in keys.keys() - {"h"}:
             if answer == "h" and answer in keys:
                 self._arm.go_home()
-        if answer == "q":
-            raise KeyboardInterrupt
+            else:
+                _say(_NO_ANSWER)
         if answer == "u":
             self._judge(trial - 1, may_repeat=False)
         elif not answer:
@@ -212,7 +224,7 @@ def _conclude(record: TrialRecord) -> Rollouts:
             "equal. The same command goes on, with more starts if need be."
         )
     if record.judged % len(record.names):
-        _say("The last start is left out, since not every policy has played it.")
+        _say("Not every policy has played the last start, so only verdicts.log has that one.")
     for name in record.names:
         errors = [
             row["error"] for row in rollouts.records if row["policy"] == name and row["error"]
@@ -222,7 +234,7 @@ def _conclude(record: TrialRecord) -> Rollouts:
             _say(printable(f"{name} ended {several(len(errors), 'trial')} with an error: {last}"))
         if count := record.repeats[name]:
             _say(printable(f"{name} had {several(count, 'trial')} repeated."))
-    _say(f"Every trial is in {shown(record.folder / 'trials.csv')}.\n")
+    _say(f"The trials are in {shown(record.folder / 'trials.csv')}.\n")
     return rollouts
 
 

@@ -10,6 +10,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,7 +20,8 @@ import pandas as pd
 
 from ..base.errors import BadInput, suggestion
 from ..base.files import absolute
-from ..base.progress import shown
+from ..base.progress import note, printable, shown
+from ..base.values import some
 
 # %% ../../nbs/runs/rollout_table.ipynb #5f9fba5a
 NEEDED = ("policy", "episode", "success")
@@ -104,7 +106,9 @@ def _cells(table: Any) -> tuple[str, Cells]:
     readings = _sheets(path) if is_workbook else list(_separated(path))
     found = [rows for rows in readings if _header_row(rows) is not None]
     if is_workbook and found[1:]:
-        raise BadInput(f"{name} has trials on {len(found)} sheets. Pass one: pandas.read_excel.")
+        raise BadInput(
+            f"{name} has trials on {len(found)} sheets. Save the one that you mean as CSV."
+        )
     return name, found[0] if found else max(
         readings, key=lambda rows: max(map(len, rows[:9]), default=0)
     )
@@ -113,6 +117,8 @@ def _cells(table: Any) -> tuple[str, Cells]:
 _VERDICTS = dict.fromkeys(["1", "true", "t", "yes", "y", "success", "pass"], True)
 _VERDICTS |= dict.fromkeys(["0", "false", "f", "no", "n", "failure", "fail"], False)
 _READ = (*NEEDED, "credit", "note", "sequential")
+_EXPORTED = ("task", "steps", "error", "env")
+_ALSO_CALLED = {"notes": "note", "partial credit": "credit", "partial_credit": "credit"}
 
 
 def _whole(text: str) -> str:
@@ -127,7 +133,9 @@ def read_verdict(text: str) -> bool | None:
 
 def read_credit(text: str) -> float | None:
     """A share such as `0.5`, `0,5` or `50%`, or `None` if it is none."""
-    if not (match := re.fullmatch(r"(\d+[.,]?\d*|[.,]\d+) ?(%?)", text.strip())):
+    if not (
+        match := re.fullmatch(r"((?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?) ?(%?)", text.strip())
+    ):
         return None
     share = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
     return share if share <= 1 else None
@@ -152,12 +160,15 @@ def _records(name: str, rows: Cells) -> Iterator[tuple[int, dict[str, str]]]:
         lacking = next(own for own in NEEDED if own not in map(str.casefold, top))
         near = suggestion(lacking, [own[:40] for own in top if own])
         raise BadInput(
-            f"There is no column {lacking!r} in {name}, which needs policy, episode and success. "
-            f"Rename one. {near.replace('Choose from', 'It has')}"
+            f"There is no column {lacking!r} in {name}, which needs a row for each trial, with its "
+            f"policy, episode and success. {near.replace('Choose from', 'It has')}"
         )
     if len(rows) > MOST_ROWS:
         raise BadInput(f"There are over {MOST_ROWS:,} rows in {name}. Split it.")
-    header = [cell.casefold() for cell in rows[first]]
+    typed = [cell.casefold() for cell in rows[first]]
+    header = [own if (other := _ALSO_CALLED.get(own, own)) in typed else other for own in typed]
+    if unread := [printable(own) for own in header if own and own not in (*_READ, *_EXPORTED)]:
+        note(f"Columns of {name} that are not read: {', '.join(some(unread, 8))}.")
     for column in (own for own in _READ if header.count(own) > 1):
         raise BadInput(f"There are two columns called {column} in {name}. Remove one.")
     for number, row in enumerate(rows[first + 1 :], first + 2):
@@ -166,7 +177,7 @@ def _records(name: str, rows: Cells) -> Iterator[tuple[int, dict[str, str]]]:
                 f"Row {number} of {name} has more cells than the header. Put quotes around a text "
                 "or a number that holds the separator."
             )
-        if any(row) and [cell.casefold() for cell in row] != header:
+        if any(row) and [cell.casefold() for cell in row] != typed:
             # `to_csv` has put an apostrophe before what a spreadsheet would take for a formula.
             cells = (re.sub(r"^'(?=\s*[=+\-@])", "", cell) for cell in row)
             yield number, dict.fromkeys(_READ, "") | dict(zip(header, cells, strict=False))
@@ -175,16 +186,18 @@ def _records(name: str, rows: Cells) -> Iterator[tuple[int, dict[str, str]]]:
 def _one_spelling(name: str, what: str, texts: Iterable[str]) -> None:
     known = dict[str, str]()
     for text in texts:
-        if known.setdefault(text.casefold(), text) != text:
+        if (first := known.setdefault(text.casefold().strip(".,;:!?'\""), text)) != text:
             raise BadInput(
-                f"In {name}, the {what} is written both {known[text.casefold()]!r} and {text!r}. "
+                f"In {name}, the {what} is written both {first!r} and {text!r}. "
                 "Spell it one way, or give two of them names that differ in more."
             )
 
 
 def _row(where: str, record: dict[str, str]) -> dict[str, Any]:
     for column in (own for own in NEEDED if not record[own]):
-        raise BadInput(f"{where} has no {column}. Fill it in, or delete the row if it is no trial.")
+        raise BadInput(
+            f"{where} has no {column}. Fill it in, also under a merged cell, or delete the row."
+        )
     if (success := read_verdict(record["success"])) is None:
         raise BadInput(
             f"{where} has the success {record['success'][:40]!r}. Write 1 or 0, yes or no, or TRUE "
@@ -194,8 +207,10 @@ def _row(where: str, record: dict[str, str]) -> dict[str, Any]:
         raise BadInput(
             f"{where} has the credit {record['credit'][:40]!r}. Give 0 to 1, such as 0.5."
         )
-    note = record["note"] or None
-    return trial_row(record["policy"], _whole(record["episode"]), success, credit, note=note)
+    remark = record["note"] or None
+    # An accent may be stored in two ways that look the same.
+    policy, episode = (printable(unicodedata.normalize("NFKC", record[k])) for k in NEEDED[:2])
+    return trial_row(policy, _whole(episode), success, credit, note=remark)
 
 
 def table_rows(table: Any, sequential: bool) -> list[dict[str, Any]]:
