@@ -86,12 +86,12 @@ def _are_repeated(rows: Sequence[Row]) -> bool:
 
 
 def _are_judged_by_hand(rows: Sequence[Row]) -> bool:
-    return rows[0]["seeds"] in ("table", "trials")
+    return rows[0].get("seeds") in ("table", "trials")
 
 
 def _are_sequential(rows: Sequence[Row]) -> bool:
     """Whether their number depended on their results, which the usual tests do not allow."""
-    return bool(rows[0]["seeds"] == "trials")
+    return bool(rows[0].get("seeds") == "trials")
 
 
 def _successes(rows: Sequence[Row]) -> list[bool]:
@@ -142,7 +142,7 @@ def _by_episode(rows: Sequence[Row]) -> dict[tuple[Any, ...], Row]:
 
 def _are_unpaired(first: Sequence[Row], second: Sequence[Row]) -> bool:
     """Only a table may have policies with episodes of their own."""
-    are_tables = first[0]["seeds"] == second[0]["seeds"] == "table"
+    are_tables = first[0].get("seeds") == second[0].get("seeds") == "table"
     return are_tables and _by_episode(first).keys() != _by_episode(second).keys()
 
 
