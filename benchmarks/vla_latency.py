@@ -1,9 +1,10 @@
 """Milliseconds for a control step of the vision-language-action policy, on SmolVLM2's real weights.
 
 Ours refreshes the slow path on a thread, and the peer runs both paths at each step. Both are the
-`reference` network with two cameras, plan a new chunk at every step, and are asked for one ten
-times a second, or as often as they can answer. The peer has all the cores for its one job, and
-each of our two paths half of them. The head is untrained, which does not change its time.
+compact network at its `reference` size with two cameras, plan a new chunk at every step, and are
+asked for one ten times a second, or as often as they can answer. The peer has all the cores for its
+one job, and each of our two paths half of them. The head is untrained, which does not change its
+time.
 """
 
 import json
@@ -17,7 +18,8 @@ import torch
 import robowb
 from robowb.base.processes import cores
 from robowb.data.rng import threads
-from robowb.methods.vla import VLA, Actor, Policy
+from robowb.methods.vla import VLA, Actor
+from robowb.methods.vla.compact import Compact
 from robowb.methods.vla.config import PolicyConfig, Robot
 
 ROUNDS = 5
@@ -52,9 +54,11 @@ def episode(actor: Actor, seen: list[dict[str, Any]], noise: Any) -> tuple[Any, 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    design = PolicyConfig.of(VLA(preset="reference", backbone="frozen").config)
+    design = PolicyConfig.of(
+        VLA(preset="reference", architecture="compact", backbone="frozen").config
+    )
     robot = Robot("arm2", 0, ["overhead", "wrist"], 5, 3, FPS)
-    policy = Policy(design, [robot]).to(device).eval()
+    policy = Compact(design, [robot]).to(device).eval()
     seen = observations(design.image_size)
     noise = torch.randn(design.chunk_size, 3)
     steps: dict[str, list[Any]] = {name: [] for name in STEPS}

@@ -1,8 +1,8 @@
 """Each method at its `reference` size, with nothing from outside the repository.
 
 The recordings are noise, and what would be pretrained has random weights. The VLA's backbone has
-SmolVLM2-256M's shape. Frozen encoders whose output is cached are no part of a step, so small ones
-with the right output stand in for them. No method evaluates.
+the shape of Qwen3.5-0.8B's first 12 layers. Frozen encoders whose output is cached are no part of a
+step, so small ones with the right output stand in for them. No method evaluates.
 """
 
 import json
@@ -42,24 +42,26 @@ def recordings(folder: Path, episodes: int, length: int) -> str:
     return str(path)
 
 
-def smolvlm(folder: Path) -> str:
+def qwen(folder: Path) -> str:
     import tokenizers
     import transformers as hf
 
-    text: dict[str, Any] = {"model_type": "llama", "vocab_size": 49_280, "pad_token_id": 2}
-    text |= {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    text |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-    vision = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
-    vision |= {"num_attention_heads": 12, "image_size": 512, "patch_size": 16}
-    config = hf.SmolVLMConfig(
-        text_config=text, vision_config=vision, scale_factor=4, image_token_id=1, pad_token_id=2
+    text: dict[str, Any] = {"vocab_size": 248_320, "tie_word_embeddings": True}
+    text |= {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 12}
+    text |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    vision = {"hidden_size": 768, "intermediate_size": 3072, "depth": 12, "num_heads": 12}
+    config = hf.Qwen3_5Config(
+        text_config=text,
+        vision_config=vision | {"out_hidden_size": 1024},
+        image_token_id=1,
+        tie_word_embeddings=True,
     )
     hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     known = ["<unk>", "<image>", *sorted(set(" ".join(TASKS).split()))]
     vocabulary = {word: number for number, word in enumerate(known)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    words.add_special_tokens(["<fake_token_around_image>", "<global-img>"])
+    words.add_special_tokens(["<|vision_start|>", "<|vision_end|>"])
     hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(scaling))
@@ -131,7 +133,7 @@ METHODS: dict[str, Callable[[Path], robowb.Method]] = {
     ),
     "cte": lambda folder: ReferenceCTE(preset="reference", data=recordings(folder, 70, 36)),
     "vla": lambda folder: ReferenceVLA(
-        preset="reference", data=recordings(folder, 10, 30), lm_model_name=smolvlm(folder / "vlm")
+        preset="reference", data=recordings(folder, 10, 30), lm_model_name=qwen(folder / "vlm")
     ),
     "imitation": lambda folder: ReferenceImitation(
         preset="reference",

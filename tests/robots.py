@@ -57,7 +57,13 @@ def _config(family):
     if family == "qwen2.5":
         vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
         return hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, image_token_id=1)
-    vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+    vision |= {"num_position_embeddings": 16}
+    if family == "qwen3.5":
+        text |= {"layer_types": ["linear_attention", "full_attention"]}
+        text |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "partial_rotary_factor": 1}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "initializer_range": 0.3}
+        return hf.Qwen3_5Config(text_config=text, vision_config=vision, image_token_id=1)
+    vision |= {"deepstack_visual_indexes": [0]}
     return hf.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=1)
 
 

@@ -243,7 +243,8 @@ def test_other_seeds_of_another_experiment_are_not_pooled():
     runs = [
         fit(a_file_that_nobody_sees_being_opened(n), seed=seed) for seed, n in enumerate([1, 1, 2])
     ]
-    assert robowb.compare(runs).runs["group"].tolist() == ["variant=1", "variant=1", "variant=2"]
+    first, second, other = robowb.compare(runs).runs["group"]
+    assert first == second != other == f"variant=as in {runs[2].path.name}"
 
 
 FILES = """

@@ -70,7 +70,7 @@ def test_plain_papermill_is_stopped_by_an_unknown_name():
 
 @pytest.mark.parametrize("path", EVERY, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_papermill_reads_the_parameters_that_robowb_does(path):
-    declared = open_notebook(path).parameters
+    declared = open_notebook(path).declared
     assert set(papermill.inspect_notebook(str(path))) == set(declared)
     assert all(parameter.help for parameter in declared.values())
 

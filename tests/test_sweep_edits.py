@@ -72,6 +72,7 @@ def test_changed_data_gives_new_runs_and_the_old_ones_stay(capsys, without_repor
         assert not any(secret.encode() in content for content in files_of(FOLDER).values())
 
 
+@pytest.mark.exhaustive
 def test_an_edit_never_fails_a_finished_run_and_a_look_leaves_the_study_alone(without_reports):
     np.save("target.npy", 1)
     write_study()

@@ -23,7 +23,7 @@ from ..base.errors import BadInput, RunFailed
 from ..base.files import absolute, to_json
 from ..base.parameters import read_file, with_entries
 from ..base.progress import note, print_columns, shown
-from ..base.values import given_once, several
+from ..base.values import convert, given_once, several
 from .run_commands import number_text, print_metrics
 from ..jobs.notebooks import every_shipped, new_notebook, open_notebook, shipped
 from ..launch.detach import Messages, detach, new_log
@@ -45,11 +45,22 @@ if TYPE_CHECKING:
     from robowb.jobs.slurm import Cluster
 
 # %% ../../nbs/cli/commands.ipynb #bb852a79
+def _from_file(file: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    """A file's values. For `vla`, a file with `policy` is one of tinyvla's training files."""
+    values = read_file(Path(file))
+    if getattr(arguments, "notebook", None) != "vla" or "policy" not in values:
+        return values
+    from robowb.methods.vla.original import training_parameters
+
+    ranks = arguments.nproc or dict(arguments.parameter).get("nproc") or values.get("nproc", 1)
+    return training_parameters(values, convert("nproc", ranks, int))
+
+
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     """The values of `-f` files, overridden by those of `-p`, `--nproc`, `--nodes` and `--out`."""
     from_files: dict[str, Any] = {}
     for file in getattr(arguments, "file", []):
-        from_files |= read_file(Path(file))
+        from_files |= _from_file(file, arguments)
     flags = [(name, getattr(arguments, name, None)) for name in ("nproc", "nodes", "out")]
     return from_files | given_once(
         [*arguments.parameter, *(flag for flag in flags if flag[1] is not None)]

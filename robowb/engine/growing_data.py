@@ -19,7 +19,6 @@ from torch.utils import _pytree as pytree
 
 from ..base.errors import BadInput
 from ..base.files import file_digest, new_folder, sync, write_json
-from ..data.convert import stored_cameras
 from ..data.dataset import Episodes, open_dataset
 from ..data.mixtures import joined_batches
 from ..data.rng import fork_rng
@@ -103,6 +102,8 @@ def open_round(run: Path, step: int, first: Samples) -> Samples | None:
         return None
     if "cameras" in record:
         file = folder / "episodes.h5"
+        from robowb.data.convert import stored_cameras
+
         cameras = dict(zip(record["cameras"], stored_cameras(record["cameras"]), strict=True))
         return _as_samples(open_dataset(file, cameras=cameras, episodes="all"), first)
     arrays = record["arrays"]

@@ -254,7 +254,7 @@ class Method:
             )
             config |= {"preset": preset} if isinstance(config.get("preset"), str) else {}
             check_names([preset], self.presets, f"{type(self).__name__} has no preset")
-            config = {k: v for k, v in self.presets[preset].items() if k in fields} | config
+            config = {k: v for k, v in self._preset(preset, config).items() if k in fields} | config
         for name, value in config.items():
             if isinstance(value, Episodes) and fields[name] in (str, str | None):
                 raise BadInput(
@@ -282,6 +282,9 @@ class Method:
     @config.setter
     def config(self, value: Any) -> None:
         raise _taken(type(self), "config")
+
+    def _preset(self, name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.presets.get(name, {})
 
     @classmethod
     def _changed(cls, config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -335,7 +338,7 @@ class Method:
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options of `fit` for this method, after `prepare`. Those `given` by the user win."""
-        preset = self.presets.get(getattr(self, "preset", ""), {})
+        preset = self._preset(getattr(self, "preset", ""), self.config)
         own = {name: value for name, value in self.config.items() if name in FROM_FIELDS}
         fields = declared_fields(type(self))
         schedule = {"schedule": "own"} if overrides(self, "build_scheduler") else {}
@@ -544,11 +547,22 @@ class PresetMethod(Method):
     @classmethod
     def _changed(cls, config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
         is_new = changes.get("data") and not config.get("data")
+        # A stored run lacks the fields that were added since. Their defaults give the run as it
+        # was, and its preset's values may not.
+        preset = cls.presets.get(config.get("preset", ""), {})
         return {
+            **{k: getattr(cls, k) for k in accepted_names(cls) if k in preset and hasattr(cls, k)},
             **config,
             **dict.fromkeys((*cls.data_fields, *cls.collection_fields) if is_new else ()),
             **changes,
         }
+
+    def _preset(self, name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**super()._preset(name, config), **self.preset_changes(name, config)}
+
+    def preset_changes(self, preset: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Values that replace the preset's, where the fields in `config` call for others."""
+        return {}
 
     @property
     def for_training(self) -> bool:

@@ -464,16 +464,27 @@ class Tabletop(World):
             )
         }
 
+    def target_place(self, states: Floats, camera: str) -> Floats:
+        """Where a camera shows what the instruction names: x and y from 0 to 1, from the top left.
+
+        That is the object, or in sweeping the pad. Outside the picture, the values go on.
+        """
+        scene = Scene(states)
+        sweeps = (scene.kind == KINDS.index("sweep"))[:, None]
+        place = np.where(sweeps, scene.of_pad(scene.pad_places), scene.of_object(scene.places))
+        centre, span = self._view(scene, camera)
+        return np.asarray((place - centre) * [1, -1] / span + 0.5)
+
+    def _view(self, scene: Scene, camera: str) -> tuple[Floats, float]:
+        tool = self.body.tool(scene.joints)
+        return (tool, WRIST_SPAN) if camera == "wrist" else (0 * tool, 2 * EDGE)
+
     def draw(self, states: Floats, camera: str, size: int) -> Picture:
         """Render one camera. Pads are pale, and a raised tool is drawn as a ring."""
         scene = Scene(states)
         tool = self.body.tool(scene.joints)
         colours = PALETTE[scene.colours.astype(int)]
-        canvas = (
-            Canvas(tool, WRIST_SPAN, size, TABLE)
-            if camera == "wrist"
-            else Canvas(0 * tool, 2 * EDGE, size, TABLE)
-        )
+        canvas = Canvas(*self._view(scene, camera), size, TABLE)
         canvas.squares(scene.pad_places, PAD_RADIUS, PALE[scene.pad_colours.astype(int)])
         if links := self.body.links:
             points = self.body.points(scene.joints)

@@ -137,7 +137,8 @@ methods.prise.tokenizer: .clips .coding .vocabularies
 methods.prise.vocabulary_store: .pretrained .reading
 methods.vla.backbone: .vlms
 methods.vla.config: .design .entries .presets .robots
-methods.vla.data: .readings .samples .spatial .support
+methods.vla.data: .readings .samples .support
+methods.vla.distillation: .spatial
 methods.vla.evaluate: .errors .playing
 methods.vla.lerobot: .lerobot.export .lerobot.policy
 methods.vla.method: .mixing .model

@@ -309,6 +309,10 @@ def check_jobs(jobs: Sequence[Job], elsewhere: bool) -> None:
             raise _refusal(job, error) from None
 
 # %% ../../nbs/jobs/job.ipynb #f2babdd5
+# Parameters that shipped notebooks have gained, with the values that give an earlier run again.
+_ADDED = {"vla": {"architecture": "compact"}}
+
+
 def _from_stored_method(run: RunFolder, changes: Mapping[str, Any]) -> Job:
     manifest = run.manifest
     check_names(
@@ -329,6 +333,7 @@ def _from_notebook(run: RunFolder, notebook: Notebook, changes: Mapping[str, Any
     call = manifest["call"]
     config = manifest["method"]["config"]
     parameters = {name: value for name, value in call["parameters"].items() if name in declared}
+    parameters |= {k: v for k, v in _ADDED.get(notebook.name, {}).items() if k not in config}
     if missing := missing_secrets({k: v for k, v in parameters.items() if k not in changes}):
         raise needs_secrets(shown(run), missing)
     parameters = parameters if manifest["method"]["class"] else reveal(parameters)

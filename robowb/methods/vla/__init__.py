@@ -9,5 +9,5 @@ __all__ = []
 from ...base.imports import lazy_names
 
 # %% ../../../nbs/methods/vla/public.ipynb #2a26bdc9
-_HOMES = {"Actor": "model", "Policy": "method", "VLA": "method"}
+_HOMES = {"Actor": "model", "Policy": "method", "load_tinyvla": "method", "VLA": "method"}
 __getattr__, __dir__ = lazy_names("robowb.methods.vla", _HOMES)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'CANONICAL_WIDTH', 'TABLES', 'Opened', 'simulator_to_collect', 'robot_of', 'open_entry', 'name_apart',
-           'between', 'chunks_at', 'Table', 'tabletop_table', 'read_table', 'motions_of', 'padded', 'in_slots',
-           'need_fps', 'Source']
+           'between', 'chunks_at', 'Table', 'tabletop_table', 'read_table', 'motions_of', 'padded', 'filled',
+           'in_slots', 'need_fps', 'Source', 'share_scales']
 
 # %% ../../../nbs/methods/vla/sources.ipynb #f9103f9e
 import collections
@@ -31,7 +31,7 @@ from ...data.columns import Floats, statistics_of
 from ...data.dataset import Episodes, colour_cameras, open_dataset, refuse_depth, survey
 from ...data.frames import CachedRows, RowCache
 from ...data.index import Ints
-from ...data.normalizer import Normalizer
+from ...data.normalizer import Normalizer, Scaling
 from ...data.windows import Windows
 from ...envs.collect import collect, recorded_simulator
 from ...envs.registry import is_shipped, simulator
@@ -326,6 +326,12 @@ def padded(values: Tensor, width: int) -> Tensor:
     return functional.pad(values, (0, width - values.shape[-1]))
 
 
+def filled(chunks: Tensor, valid: Tensor) -> Tensor:
+    """Chunks in which each step that is not real repeats the real one before it."""
+    steps = torch.arange(valid.shape[1], device=valid.device)
+    return chunks.take_along_dim((steps * valid).cummax(1).values[..., None], 1)
+
+
 def in_slots(pictures: list[Tensor]) -> dict[str, Tensor]:
     """One or two cameras' images, with black in an empty slot, and which slots are real."""
     filled = [*pictures, torch.zeros_like(pictures[0])]
@@ -425,7 +431,8 @@ class Source:
                 "`robowb data check` finds values that are not finite."
             )
         self.statistics = {what: statistics_of(own[training]) for what, own in values.items()}
-        self.scales = {what: Normalizer(own, "quantile") for what, own in self.statistics.items()}
+        mode: Scaling = "standard" if design.is_tinyvla else "quantile"
+        self.scales = {what: Normalizer(own, mode) for what, own in self.statistics.items()}
 
     def width(self, what: str) -> int:
         """The dimensions of the state or the action, before padding."""
@@ -468,4 +475,30 @@ class Source:
                 torch.ones_like(action[:, 0], dtype=torch.bool), design.max_action_dim
             ),
             **{key: batch[key] for key in ("action_valid", "task", "episode", "step")},
+            "robot": [self.opened.name] * len(rows),
         }
+
+
+def share_scales(sources: Sequence[Source]) -> None:
+    """Give all sources the scales of the training mixture, so that none betrays its robot."""
+    for what in ("state", "action"):
+        having = [source for source in sources if source.width(what)]
+        trained = [source for source in having if source.opened.weight]
+        for source in having:
+            dimensions = [_pooled(trained, what, n) for n in range(source.width(what))]
+            names = ("mean", "std", "min", "max")
+            source.scales[what] = Normalizer(dict(zip(names, np.array(dimensions).T, strict=True)))
+
+
+def _pooled(sources: Sequence[Source], what: str, dimension: int) -> list[float]:
+    """One dimension's mean, deviation, minimum and maximum, over the sources that have it."""
+    if not (sources := [source for source in sources if dimension < source.width(what)]):
+        return [0, 1, 0, 0]
+    mean, std, low, high = (
+        np.array([getattr(source.statistics[what], name)[dimension] for source in sources])
+        for name in ("mean", "std", "min", "max")
+    )
+    weights = [source.opened.weight for source in sources]
+    center = np.average(mean, weights=weights)
+    variance = np.average(std**2 + (mean - center) ** 2, weights=weights)
+    return [center, variance**0.5, low.min(), high.max()]

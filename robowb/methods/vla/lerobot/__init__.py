@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from robowb.methods.vla.model import Actor, Embodiment, PolicyNetwork
 
 # %% ../../../../nbs/methods/vla/lerobot/public.ipynb #7625aaac
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 _BACKBONE = "backbone"
 
 
@@ -107,12 +107,15 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
         config.validate_features()
         if model is None:
             from robowb.methods.vla.backbone import load_vlm
-            from robowb.methods.vla.model import PolicyNetwork
+            from robowb.methods.vla.compact import Compact
+            from robowb.methods.vla.tinyvla import TinyVLA
 
             design = PolicyConfig(**config.design)
             where = {"revision": config.pretrained_revision}
             vlm = load_vlm(design, str(config.pretrained_path), subfolder=_BACKBONE, **where)
-            model = PolicyNetwork(design, [Robot(**config.robot)], vlm)
+            model = (TinyVLA if design.is_tinyvla else Compact)(
+                design, [Robot(**config.robot)], vlm
+            )
         self.model = model
         self._actor: Actor | None = None
 
@@ -120,7 +123,7 @@ class RobowbVLAPolicy(PreTrainedPolicy):  # type: ignore[misc]
         from robowb.methods.vla.backbone import LoadedVLM, save_without_weights
 
         super()._save_pretrained(save_directory)
-        backbone = self.model.slow.backbone
+        backbone = self.model.backbone
         loaded = LoadedVLM(backbone.vlm, backbone.words, backbone.scaling)
         save_without_weights(loaded, Path(save_directory, _BACKBONE))
 
