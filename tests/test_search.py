@@ -126,7 +126,7 @@ def test_diverging_trials_lose_and_a_misspelt_metric_ends_the_search_before_trai
     options = {"parameters": {"steps": 9, "device": "cpu"}, "grid": {"seed": [0]}}
     study = robowb.sweep(notebook="line.py", search={"lr": [0.1, 1e30]}, **options)
     assert study.best == {"lr": 0.1} and study.trials["state"].tolist() == ["scored", "diverged"]
-    with pytest.raises(robowb.RunFailed, match=r"during training do not give\. Did you mean"):
+    with pytest.raises(robowb.RunFailed, match=r"during training do not give; did you mean"):
         search = {"lr": {"low": 0.1, "high": 1}}
         robowb.sweep(notebook="line.py", search=search, metric="-validation_eror", **options)
 

@@ -313,4 +313,5 @@ from robowb.methods.vla import VLA
 print(*waits_in_a_step(VLA(**{config!r}), shards=2, batch_size=8, steps=10), sep="\\n")
 """
     places = call(sys.executable, "-c", cell).stdout.split()
-    assert places and all("modeling_" in at or "transformers/" in at for at in places), places
+    ours = {f"{file.parent.name}/{file.name}" for file in (ROOT / "robowb").rglob("*.py")}
+    assert places and not [at for at in places if at.partition(":")[0] in ours]

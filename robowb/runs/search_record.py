@@ -143,7 +143,7 @@ class SearchTrial:
             advice = str(error).partition(". ")[2]
             raise BadInput(
                 f"The search's metric is {self.metric!r}, which the evaluations during training "
-                f"do not give. {advice}"
+                f"do not give; {advice[:1].lower()}{advice[1:]}"
             ) from None
         return {
             "metric": signed(metric.name, metric.lower_is_better),

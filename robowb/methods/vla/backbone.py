@@ -78,6 +78,9 @@ def _scratch(design: PolicyConfig) -> LoadedVLM:
     text = {"model_type": "llama", "num_hidden_layers": design.lm_layers or 1, "pad_token_id": 0}
     if design.is_tinyvla:
         vision |= {"num_hidden_layers": 1, "patch_size": size // 4}
+        kinds = ["sliding_attention", *["full_attention"] * ((design.lm_layers or 2) - 1)]
+        text |= {"model_type": "qwen2", "num_hidden_layers": len(kinds), "layer_types": kinds}
+        text |= {"use_sliding_window": True, "sliding_window": 6, "num_key_value_heads": 2}
     config = SmolVLMConfig(
         vision_config=sizes | vision | {"num_attention_heads": 2},
         text_config=sizes | text | {"num_attention_heads": 2, "vocab_size": _BUCKETS + 2},
@@ -90,6 +93,10 @@ def _scratch(design: PolicyConfig) -> LoadedVLM:
         return LoadedVLM(vlm, Words(), [[0.5] * 3] * 2)
     # Attention can only learn to find a small thing if it, and its place, stand out at the start.
     nn.init.normal_(vlm.get_parameter("vision_model.embeddings.position_embedding.weight"), std=0.2)
+    # With the usual small weights, the first updates drown the words in a constant.
+    for weight in (weight for weight in vlm.text_model.layers.parameters() if weight.ndim == 2):
+        nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    # This scaling makes the tabletop's pale ground 0.
     return LoadedVLM(vlm, Words(), [[0.94] * 3, [0.15] * 3])
 
 

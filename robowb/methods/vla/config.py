@@ -138,7 +138,9 @@ _TINYVLA = {"head": "flow", "n_support": 3, "morph_text_max_len": 32, "max_embod
 _TINYVLA |= {"staleness_max_s": 2.0, "spatial_grid": 32}
 TINYVLA: dict[str, dict[str, Any]] = {
     "smoke": _TINYVLA,
-    "cpu": _TINYVLA | {"width": 96, "head_layers": 4, "steps": 20_000, "eval_every": 5000},
+    # At the compact network's rate, the slow path's tokens become constant before they are of use.
+    "cpu": _TINYVLA
+    | {"width": 96, "head_layers": 4, "lr": 4e-4, "steps": 20_000, "eval_every": 10_000},
     "reference": _TINYVLA
     | {"lm_model_name": QWEN, "head_layers": 12, "max_state_dim": 256}
     | {"chunk_size": 50, "n_action_steps": 50},
