@@ -170,7 +170,8 @@ def column_key(column: str) -> str:
     """What LeRobot calls a column that a policy reads beside its state."""
     return column if column.startswith("observation.") else f"observation.{column}"
 
-
+# %% ../../nbs/experiment/lerobot_plugin.ipynb #cf9b0b8c
+# Only the module registers: LeRobot refuses a second class of the same name in one process.
 PreTrainedConfig.register_subclass(RobowbPolicy.name, RobowbConfig)
 
 # %% ../../nbs/experiment/lerobot_plugin.ipynb #8cbd3ca7

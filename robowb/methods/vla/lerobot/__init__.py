@@ -216,4 +216,5 @@ def export(
         part.save_pretrained(folder)
 
 # %% ../../../../nbs/methods/vla/lerobot/public.ipynb #b3b2443b
+# Only the module registers: LeRobot refuses a second class of the same name in one process.
 PreTrainedConfig.register_subclass(RobowbVLAPolicy.name, RobowbVLAConfig)
