@@ -78,8 +78,8 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
         "env",
         metavar="ENV",
         help=(
-            "two_room, tabletop, pusht, metaworld/TASK, libero/SUITE/TASK, babyai/LEVEL or a "
-            "Gymnasium id"
+            "two_room, tabletop, beacon, pusht, metaworld/TASK, libero/SUITE/TASK, babyai/LEVEL "
+            "or a Gymnasium id"
         ),
     )
     command.add_argument("--episodes", required=True, metavar="N", help="how many to keep")

@@ -24,10 +24,10 @@ from ...base.files import write_json
 from ...base.imports import explain_missing_extras
 from ...engine.pretrained import loading, quietly, weights_digest, with_all_weights
 from .config import SCRATCH, PolicyConfig
+from .scratch import BUCKETS, scratch_vlm
 
 # %% ../../../nbs/methods/vla/backbone.ipynb #0d85a793
 SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-_BUCKETS = 1021
 # The special tokens that each model family puts before and after an image.
 _MARKS = [
     (["<fake_token_around_image>", "<global-img>"], ["<fake_token_around_image>"]),
@@ -56,7 +56,7 @@ class Words:
                 )
             else:
                 words = re.findall(r"\d+\.\d+|\w+", text.lower())
-                ids = [2 + zlib.crc32(word.encode()) % _BUCKETS for word in words]
+                ids = [2 + zlib.crc32(word.encode()) % BUCKETS for word in words]
             self._known[text] = ids or [0] * bool(text.strip())
         return list(self._known[text])
 
@@ -67,37 +67,6 @@ class LoadedVLM(NamedTuple):
     vlm: Any
     words: Words
     scaling: list[list[float]]
-
-
-def _scratch(design: PolicyConfig) -> LoadedVLM:
-    from transformers import SmolVLMConfig, SmolVLMModel
-
-    size = design.image_size
-    sizes = {"hidden_size": 64, "intermediate_size": 128}
-    vision = {"num_hidden_layers": 0, "image_size": size, "patch_size": size // 2}
-    text = {"model_type": "llama", "num_hidden_layers": design.lm_layers or 1, "pad_token_id": 0}
-    if design.is_tinyvla:
-        vision |= {"num_hidden_layers": 1, "patch_size": size // 4}
-        kinds = ["sliding_attention", *["full_attention"] * ((design.lm_layers or 2) - 1)]
-        text |= {"model_type": "qwen2", "num_hidden_layers": len(kinds), "layer_types": kinds}
-        text |= {"use_sliding_window": True, "sliding_window": 6, "num_key_value_heads": 2}
-    config = SmolVLMConfig(
-        vision_config=sizes | vision | {"num_attention_heads": 2},
-        text_config=sizes | text | {"num_attention_heads": 2, "vocab_size": _BUCKETS + 2},
-        scale_factor=1,
-        image_token_id=1,
-        pad_token_id=0,
-    )
-    vlm = SmolVLMModel(config)
-    if not design.is_tinyvla:
-        return LoadedVLM(vlm, Words(), [[0.5] * 3] * 2)
-    # Attention can only learn to find a small thing if it, and its place, stand out at the start.
-    nn.init.normal_(vlm.get_parameter("vision_model.embeddings.position_embedding.weight"), std=0.2)
-    # With the usual small weights, the first updates drown the words in a constant.
-    for weight in (weight for weight in vlm.text_model.layers.parameters() if weight.ndim == 2):
-        nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
-    # This scaling makes the tabletop's pale ground 0.
-    return LoadedVLM(vlm, Words(), [[0.94] * 3, [0.15] * 3])
 
 
 def _cut(config: Any, design: PolicyConfig) -> None:
@@ -137,7 +106,8 @@ def load_vlm(design: PolicyConfig, weightless: str | None = None, **where: Any) 
             import peft  # noqa: F401
     with quietly(logging):
         if design.lm_model_name == SCRATCH:
-            return _scratch(design)
+            vlm, scaling = scratch_vlm(design)
+            return LoadedVLM(vlm, Words(), scaling)
         source = weightless or os.path.expanduser(design.lm_model_name)
         with loading("The vision-language model", source, "lm_model_name", SMOLVLM):
             return _pretrained(design, source, weights=not weightless, **where)

@@ -391,16 +391,24 @@ class Actor(Policy):
         return action[0] if self._is_single(observation) else action
 
     @torch.no_grad()
-    def __call__(self, played: Observations, delay: float = 0.0) -> Tensor:
+    def __call__(
+        self,
+        played: Observations,
+        delay: float = 0.0,
+        slow_images: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
         """The actor as a policy for `robowb.roll_out`, which never uses a thread.
 
         With a `delay`, the tokens are the newest that are at least so many seconds old.
+        `slow_images` are shown to the slow path in place of the present ones.
         """
         embodiment = self._embodiment
         design = self._policy.design
         images = {camera: pictures[:, -1] for camera, pictures in played["images"].items()}
         state = played["state"][:, -1] if embodiment.robot.state_width else None
-        batch = embodiment.batch({"images": images, "state": state, "task": played["task"]})
+        observation = {"images": images, "state": state, "task": played["task"]}
+        batch = embodiment.batch(observation)
+        for_slow = embodiment.batch(observation | {"images": slow_images}) if slow_images else batch
         fps = embodiment.robot.fps or np.inf
         fresh = None
         chosen = []
@@ -412,7 +420,7 @@ class Actor(Policy):
             if kept and kept[-1].tasks != task:
                 kept.clear()
             if not kept or step - kept[-1].step >= self._every:
-                fresh = self._policy.slow(batch) if fresh is None else fresh
+                fresh = self._policy.slow(for_slow) if fresh is None else fresh
                 kept.append(_Latents(fresh[row], step, task))
             while len(kept) > 1 and (step - kept[1].step) / fps >= delay - 1e-9:
                 kept.popleft()

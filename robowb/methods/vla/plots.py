@@ -17,7 +17,7 @@ from ...analysis.curves import draw_runs, finish_axis, series
 from ...analysis.groups import Groups, probes_of
 from ...analysis.statistics import rate
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels, paragraph
-from .config import SLOTS
+from .config import MOST_BODIES, SLOTS
 from .tables import NO_SIMULATOR, eval_groups
 from ...runs.rollouts import rollouts_at
 
@@ -120,6 +120,20 @@ def _bounds(found: Any) -> Any:
     return np.abs([value - low, high - value])
 
 # %% ../../../nbs/methods/vla/plots.ipynb #888a16e5
+_CONTROLS = [
+    ("told another object", "swapped_", "X"),
+    ("told another body", "other_body_", "s"),
+    ("shuffled pictures for the slow path", "shuffled_slow_", "D"),
+    ("random actions", "random_", "o"),
+]
+_MARK: dict[str, Any] = {
+    "color": "white",
+    "markeredgecolor": "black",
+    "clip_on": False,
+    "zorder": 3,
+}
+
+
 def plot_success(groups: Groups) -> Plot | Shown:
     """A panel for each kind of task, with a bar for each body and each group."""
     if not (played := list(eval_groups(groups))):
@@ -140,19 +154,16 @@ def plot_success(groups: Groups) -> Plot | Shown:
         handles[group.label] = axis.bar(
             place, 100 * found.value, width, yerr=_bounds(found), color=_style(number)["color"]
         )
-        for words, prefix, marker in [
-            ("told another object", "swapped_", "X"),
-            ("random actions", "random_", "o"),
-        ]:
-            if control := rate(group.runs, prefix + group.metric):
-                style: dict[str, Any] = {
-                    "color": "white",
-                    "markeredgecolor": "black",
-                    "clip_on": False,
-                    "zorder": 3,
-                }
-                aside = place + width * (0.22 if marker == "o" else -0.22)
-                (controls[words],) = axis.plot(aside, 100 * control.value, marker, **style)
+        played_too = {
+            words: (marker, control)
+            for words, prefix, marker in _CONTROLS
+            if (control := rate(group.runs, prefix + group.metric))
+        }
+        asides = np.linspace(-0.5, 0.5, len(played_too) + 2)[1:-1]
+        for aside, (words, (marker, control)) in zip(asides, played_too.items(), strict=True):
+            (controls[words],) = axis.plot(
+                place + 1.3 * width * aside, 100 * control.value, marker, **_MARK
+            )
     for kind, axis in zip(kinds, axes, strict=True):
         axis.set_xticks(range(len(bodies)), [literal(own.replace(" (", "\n(")) for own in bodies])
         axis.set(ylim=(0, 102), ylabel="episodes solved (%)")
@@ -191,8 +202,9 @@ def plot_age(groups: Groups) -> Plot | Shown:
 def videos(groups: Groups) -> Shown:
     """The first group's first success and first failure in each simulator."""
     shown = Shown("", "")
-    played = list(eval_groups(groups))
-    for group in (one for one in played if one.label == played[0].label):
+    played = list(eval_groups(groups, pools=False))
+    filmed = list(dict.fromkeys(one.body for one in played))[:MOST_BODIES]
+    for group in (one for one in played if one.label == played[0].label and one.body in filmed):
         run = next(run for run in group.runs if run.result)
         shown += paragraph(", ".join(filter(None, [group.body, group.kind])))
         shown += rollouts_at(run, None, group.metric.removesuffix("_success")).videos()

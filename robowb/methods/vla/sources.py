@@ -112,8 +112,8 @@ def _simulator_of(entry: DatasetConfig, episodes: Episodes) -> Simulator | None:
 
 
 def robot_of(env: Simulator) -> str:
-    """A simulator's name, and on the tabletop its body's."""
-    return str(env.options["body"]) if env.name == "tabletop" else env.name
+    """The name of a simulator's body, if it has several, and else its own."""
+    return str(env.options["body"]) if env.name in ("tabletop", "beacon") else env.name
 
 
 def open_entry(entry: DatasetConfig, size: int) -> list[Opened]:

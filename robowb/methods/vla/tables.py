@@ -31,12 +31,12 @@ class EvalGroup(NamedTuple):
     ages: dict[float, str]
 
 
-def eval_groups(groups: Groups) -> Iterator[EvalGroup]:
-    """An `EvalGroup` for each group of runs and each environment in which it has a result."""
+def eval_groups(groups: Groups, pools: bool = True) -> Iterator[EvalGroup]:
+    """One for each group of runs and each environment, or with many bodies each pool of them."""
     for label, (found, *_) in probes_of(groups).items():
         unseen = {row["source"] for row in found["sources"] if not row["share"]}
         ages = {0.0: ""} | {age: f"{prefix}_" for age, prefix in found["ages"]}
-        for source, kind, name in found["arenas"]:
+        for source, kind, name in (pools and found.get("pools")) or found["arenas"]:
             if rate(groups[label], metric := f"{name}_success"):
                 body = f"{source} (held out)" if source in unseen else source
                 yield EvalGroup(label, groups[label], body, kind, metric, ages)
@@ -59,6 +59,8 @@ def success_table(groups: Groups) -> Shown:
     columns = {
         "policy": "",
         "told another object": "swapped_",
+        "told another body": "other_body_",
+        "shuffled pictures for the slow path": "shuffled_slow_",
         "random actions": "random_",
         "expert": "expert_",
     }
