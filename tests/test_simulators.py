@@ -15,6 +15,7 @@ SIMULATORS = [
     ("two_room", {}),
     ("tabletop", {}),
     ("tabletop", {"body": "arm3"}),
+    ("beacon", {"body": "wiring7", "goals": 2}),
     ("pusht", {}),
     pytest.param(
         "metaworld/pick-place", {"cameras": "corner", "size": 32}, marks=pytest.mark.draws

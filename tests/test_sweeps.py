@@ -172,8 +172,9 @@ def test_each_method_has_a_sweep_that_it_accepts():
     from robowb.jobs.job import _first_fault
     from robowb.jobs.notebooks import shipped
 
-    for name in shipped("train"):
-        grid = make_grid(read_spec(ROOT / f"papermill_runs/{name}_sweep.yaml"), {})
+    files = {name: name for name in shipped("train")} | {"vla_staleness": "vla"}
+    for file, name in files.items():
+        grid = make_grid(read_spec(ROOT / f"papermill_runs/{file}_sweep.yaml"), {})
         each = [grid.fixed | point for point in grid.points]
         assert grid.notebook.name == name and _first_fault(grid.notebook, each) is None
         assert None not in [value for point in grid.points for value in point.values()]

@@ -205,6 +205,17 @@ def test_two_ranks_resumed_on_one_end_on_the_same_bits_and_export_to_lerobot(dat
     np.testing.assert_array_equal(theirs, model.actor("arm").predict_chunk(seen, noise))
 
 
+def test_a_run_with_muon_resumes_to_the_same_bits(datasets):
+    config = TINY | {"datasets": datasets, "optimizer": "muon", "eval_samples": 4}
+    options = QUICK | {"steps": 5, "shards": 2, "deterministic": True}
+    one = robowb.fit(Interrupted(**config), **options, out="one")
+    with pytest.raises(robowb.Stopped, match="at step 3 of 5"):
+        robowb.fit(Interrupted(**config), **options, out="two", nproc=2)
+    assert weights_of(robowb.Run("two").resume(nproc=1)) == weights_of(one)
+    adamw = robowb.fit(Interrupted(**config | {"optimizer": "adamw"}), **options, out="adamw")
+    assert weights_of(adamw) != weights_of(one)
+
+
 def test_the_loss_weighs_every_real_entry_alike_and_demo_only_shares_the_scales(datasets):
     run = robowb.fit(VLA(**TINY, datasets=datasets, chunk_size=1), **QUICK)
     row = run.rows("train")[0]
@@ -236,7 +247,9 @@ def test_what_the_other_architecture_would_ignore_is_refused():
         (VLA, {"demo_only": True}, "demo_only belongs to architecture=tinyvla"),
         (VLA, {"architecture": "tinyvla", "head": "l1"}, "head belongs to architecture=compact"),
         (OwnFastPath, {"preset": "reference"}, "build_fast_path belongs to architecture=compact"),
-        (VLA, {"architecture": "tinyvla", "width": 12}, "heads .8. divides"),
+        (VLA, {"architecture": "tinyvla", "width": 10}, "heads .4. divides"),
+        (VLA, {"architecture": "tinyvla", "image_size": 24}, "a multiple of 16"),
+        (VLA, {"spatial_labels_dir": "labels"}, "Set spatial_teacher to stored"),
     ]:
         with pytest.raises(robowb.BadInput, match=advice):
             cls(**config)

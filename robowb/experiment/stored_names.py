@@ -141,7 +141,7 @@ methods.vla.data: .readings .samples .support
 methods.vla.distillation: .spatial
 methods.vla.evaluate: .errors .playing
 methods.vla.lerobot: .lerobot.export .lerobot.policy
-methods.vla.method: .mixing .model
+methods.vla.method: .model
 methods.vla.model: .acting .embodiment
 methods.vla.networks: .fast .heads .slow
 methods.vla.sources: .conventions .motions .opening .source

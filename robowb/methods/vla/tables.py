@@ -129,8 +129,9 @@ def mixture_tables(groups: Groups) -> Shown:
 
 # %% ../../../nbs/methods/vla/tables.ipynb #1c166ff3
 def learning_runs() -> dict[str, dict[str, Any]]:
-    """One policy, by folder name. It needs both cores to end within half an hour."""
-    return {"seed-42": {"seed": 42, "nproc": 2, "device": "cpu"}}
+    """One policy of each architecture, by folder name. Each takes both cores."""
+    shared = {"seed": 42, "nproc": 2, "device": "cpu"}
+    return {"seed-42": shared, "tinyvla": shared | {"architecture": "tinyvla"}}
 
 
 def summary(runs: Sequence[RunFolder]) -> str:
