@@ -29,7 +29,7 @@ test: dev ## every check that CI runs
 	$(SHARING_CORES) $(BIN)/pytest -n 3 --dist loadgroup
 
 dev:
-	@scripts/setup.sh dev imagecodecs lerobot metaworld peers peft pusht transformers wan
+	@scripts/setup.sh dev imagecodecs lerobot metaworld peers peft pusht reacher transformers wan
 
 cells: dev ## only the library notebooks' own cells
 	$(SHARING_CORES) XDG_STATE_HOME="$(CURDIR)/.venv/state" $(BIN)/nbdev-test --n-workers 2

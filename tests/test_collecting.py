@@ -153,3 +153,31 @@ def test_exploring_moves_pushts_block_and_an_id_needs_no_expert():
 def test_a_slip_is_one_message_and_leaves_nothing(words, advice):
     assert advice in cli("data", "collect", *words, "--episodes", 1, "--out", "set", code=2).stderr
     assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(("name", "options"), [("tabletop", {}), ("pusht", {"max_steps": 30})])
+def test_a_replay_repeats_its_episode_and_with_noise_leaves_it(name, options):
+    env = robowb.make_env(name, cameras=[], **options)
+    recorded = robowb.collect(env, 2, noise=0.02, keep="all", workers=0)
+    exact = robowb.collect(env, 3, replay=recorded.path, workers=0)
+    for replay, number in zip(exact, [0, 1, 0], strict=True):
+        np.testing.assert_array_equal(replay["sim_state"], recorded[number]["sim_state"])
+
+    noisy = robowb.collect(env, 3, replay=recorded, noise=0.05, workers=0)
+    first, _, again = (replay.state for replay in noisy)
+    assert np.array_equal(first[0], again[0]) and not np.array_equal(first[1], again[1])
+    assert len(noisy[0]) <= len(recorded[0])
+    assert robowb.collect(env, 3, replay=recorded[1:], workers=0).path != exact.path
+
+
+def test_absolute_pusht_actions_are_replayed_as_relative_ones():
+    absolute, relative = (
+        robowb.make_env("pusht", cameras=[], max_steps=6, actions=own)
+        for own in ("absolute", "relative")
+    )
+    recorded = robowb.collect(absolute, 1, policy="explore", workers=0)
+    replayed = robowb.collect(relative, 1, replay=recorded, workers=0)
+    assert np.nanmax(abs(replayed[0].action)) <= 1
+    np.testing.assert_allclose(replayed[0].state, recorded[0].state, atol=1e-2)
+    with pytest.raises(robowb.BadInput, match="A state of two_room is 4"):
+        robowb.collect("two_room", 1, replay=recorded)

@@ -222,6 +222,8 @@ def test_the_loss_weighs_every_real_entry_alike_and_demo_only_shares_the_scales(
     entries = {"arm": 2 * row["share_arm"], "crane": 3 * row["share_crane"]}
     total = sum(count * row[f"loss_{name}"] for name, count in entries.items())
     assert row["loss"] == pytest.approx(total / sum(entries.values()), rel=1e-5)
+    alone = robowb.fit(VLA(**TINY, datasets=datasets[:1]), **QUICK).result["metrics"]
+    assert alone["validation_loss_arm"] == pytest.approx(alone["validation_loss"], rel=1e-5)
 
     def scales(**config):
         model = prepared(datasets=datasets, validation=0, **config).build_model()

@@ -330,3 +330,31 @@ def test_epochs_become_steps_with_a_checkpoint_for_each_and_a_warm_up():
     assert (options["steps"], options["save_every"]) == (-(-7 * windows // 2), -(-windows // 2))
     assert options["warmup"] == options["steps"] // 100 > 0
     assert method.defaults({"steps": 300})["warmup"] == 3
+
+
+def test_no_held_out_demonstration_is_replayed_for_training(rooms):
+    method = WorldModel(preset="smoke", data=str(rooms.path), replays=40, videos=0, solver="mppi")
+    run = robowb.fit(method, **QUICK)
+
+    def starts(episodes):
+        return {tuple(episode["sim_state"][0]) for episode in episodes}
+
+    method.prepare()
+    training, held_out = rooms.usual_split(method.validation)
+    assert len(method.training) == 40 and starts(method.training) == starts(training)
+    assert starts(method.held_out) == starts(held_out)
+    assert run.result["metrics"]["recorded_success"] == 1
+
+
+def test_with_epochs_it_plans_after_each(rooms):
+    method = WorldModel(preset="smoke", data=str(rooms.path), epochs=3)
+    options = method.resolve({})
+    assert options["eval_every"] == -(-len(method.train_data()) // options["batch_size"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.draws
+def test_it_plans_in_reacher():
+    run = fit(env="reacher", episodes=4, pairs=4, solver="gradient")
+    metrics = run.result["metrics"]
+    assert metrics["recorded_success"] == 1 and metrics["nothing_success"] < 1

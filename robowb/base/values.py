@@ -191,6 +191,10 @@ def _container(name: str, value: Any, kind: Any) -> Any:
         value = [value]
     if not isinstance(value, Sequence):
         raise refusal
+    if shape is list and inner and get_origin(inner[0]) is Literal:
+        value = [
+            own for item in value for own in (item.split(",") if isinstance(item, str) else [item])
+        ]
     kinds = inner if shape is tuple and inner and ... not in inner else None
     kinds = kinds or (inner[:1] or (Any,)) * len(value)
     if len(kinds) != len(value):

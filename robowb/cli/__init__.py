@@ -78,8 +78,8 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
         "env",
         metavar="ENV",
         help=(
-            "two_room, tabletop, beacon, pusht, metaworld/TASK, libero/SUITE/TASK, babyai/LEVEL "
-            "or a Gymnasium id"
+            "two_room, tabletop, beacon, pusht, reacher, metaworld/TASK, libero/SUITE/TASK, "
+            "babyai/LEVEL or a Gymnasium id"
         ),
     )
     command.add_argument("--episodes", required=True, metavar="N", help="how many to keep")
@@ -90,6 +90,7 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
     )
     for flag, value, meaning in [
         ("policy", "NAME", "expert (the default, if there is one), explore, random, or a run"),
+        ("replay", "PATH", "in place of a policy, a dataset whose episodes are played again"),
         ("noise", "X", "the deviation of noise on each action, where 1 is half its range"),
         ("keep", "WHICH", "successes (the default for an expert, except in two_room) or all"),
         ("seed", "N", "of the first episode; by default 0"),

@@ -50,8 +50,9 @@ def _from_file(file: str, arguments: argparse.Namespace) -> dict[str, Any]:
     values = read_file(Path(file))
     if getattr(arguments, "notebook", None) != "vla" or "policy" not in values:
         return values
-    from robowb.methods.vla.original import training_parameters
+    from robowb.methods.vla.original import refuse_originals_names, training_parameters
 
+    refuse_originals_names(dict(arguments.parameter))
     ranks = arguments.nproc or dict(arguments.parameter).get("nproc") or values.get("nproc", 1)
     return training_parameters(values, convert("nproc", ranks, int))
 

@@ -211,7 +211,7 @@ def collect(arguments: argparse.Namespace) -> None:
     from robowb.envs.collect import collect as collect_episodes
     from robowb.envs.registry import simulator
 
-    flags = ("policy", "noise", "keep", "seed", "to", "codec", "workers", "timeout")
+    flags = ("policy", "replay", "noise", "keep", "seed", "to", "codec", "workers", "timeout")
     given = {name: value for name in flags if (value := getattr(arguments, name)) is not None}
     options = given_once(arguments.parameter)
     if misplaced := [name for name in options if name in ("episodes", "out", *flags)]:

@@ -21,6 +21,7 @@ from ..base.observing import note_opened
 from ..base.progress import note, shown
 from ..base.settings import data_places, is_hub_id
 from ..base.values import at_least, convert
+from .archives import is_archive, unpacked
 from .arrays import ArraySource
 from .columns import chosen_ids, id_list, is_subset_name
 from .episodes import BaseEpisodes, Episode
@@ -200,7 +201,7 @@ def find_dataset(
                 f"revision is for a Hugging Face id, and {shown(found)} is on this machine. Leave "
                 f"it out, or write hf://{name}."
             )
-        return Path(found), {}
+        return unpacked(Path(found)) if is_archive(Path(found)) else Path(found), {}
     if not remote:
         hint = f" For the Hugging Face dataset of this name, write hf://{name}." * is_hub_id(name)
         if any(

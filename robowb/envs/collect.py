@@ -49,6 +49,7 @@ from .policies import adapted
 from .pool import Waiting, WorkerGroup, WorkerPool, own_cores
 from .recording import policy_digest, record_policy
 from .registry import explaining_keywords, is_shipped, simulator
+from .replays import Replays
 from .runner import ScriptedPolicy, Trial
 from .simulator import Simulator
 from ..policy.policy import PolicyFunction, in_eval_mode
@@ -115,6 +116,7 @@ class Collection:
     recipe: dict[str, Any]
     # A learned policy, in place of the scripted one that the recipe would name.
     policy: PolicyFunction | None = None
+    replays: Replays | None = None
 
     @property
     def is_known(self) -> bool:
@@ -139,7 +141,7 @@ class Collection:
         env = self.env
         episode_bytes = 1 + env.max_steps * len(env.cameras) * 3 * env.size**2
         at_once = max(1, min(env.at_once, int(BYTES_IN_MEMORY / episode_bytes)))
-        trials = (Trial(seed, seed) for seed in seeds)
+        trials = (self.replays.trial(seed) if self.replays else Trial(seed, seed) for seed in seeds)
         return itertools.batched(trials, at_once if env.batched or self.policy else 1)
 
     def _record(
@@ -415,6 +417,7 @@ def collect(
     out: str | os.PathLike[str] | None = None,
     *,
     policy: str | PolicyFunction | None = None,
+    replay: Episodes | str | os.PathLike[str] | None = None,
     label: bool = False,
     noise: float | None = None,
     keep: str | None = None,
@@ -432,6 +435,8 @@ def collect(
         out: a new folder. Without it they go into the cache.
         policy: "expert", "explore", "random", or any policy that `roll_out` takes. By default the
             expert, if there is one.
+        replay: in place of a policy, a dataset of this simulator, whose episodes are played
+            again in turn from their first states. With `noise`, each replay is another.
         label: also store what the expert would have done at each step, as `expert_action`. The
             episodes that are returned then have that as their action, as DAgger needs.
         noise: the standard deviation of action noise, where 1 is half the range. The action
@@ -446,7 +451,13 @@ def collect(
     env = simulator(env)
     episodes = convert("episodes", episodes, int)
     at_least(1, episodes=episodes)
-    name = _policy_name(env, policy := adapted(policy))
+    replays = None
+    if replay is not None:
+        if policy is not None:
+            raise BadInput("replay takes its actions from the dataset. Leave policy out.")
+        recorded = replay if isinstance(replay, Episodes) else open_dataset(replay, cameras=[])
+        replays = Replays(env, recorded)
+    name = "replay" if replays else _policy_name(env, policy := adapted(policy))
     learned = None
     if callable(policy):
         env, players = matched(env, {"policy": policy}, [])
@@ -456,7 +467,8 @@ def collect(
         if not env.has_expert:
             raise BadInput(f"{env.name} has no expert to label with. Give make_env an `expert`.")
         recipe["label"] = True
-    collection = Collection(env, episodes, recipe, learned)
+    recipe |= {"replayed": replays.digest} if replays else {}
+    collection = Collection(env, episodes, recipe, learned, replays)
     if collection.recipe["seed"] + episodes > COLLECTING_SEEDS.stop:
         raise BadInput(
             f"The seeds from {COLLECTING_SEEDS.stop:,} on are kept for evaluation. Start from a "

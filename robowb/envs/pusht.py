@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RADIUS', 'CLEARANCE', 'CENTRE', 'INERTIA', 'LEVER', 'REACH', 'NEAR', 'push_towards', 'walk_towards', 'goal_distance',
-           'PushT']
+           'are_targets', 'full_state', 'PushT']
 
 # %% ../../nbs/envs/pusht.ipynb #c3f3e649
 import os
@@ -160,6 +160,16 @@ def goal_distance(state: Floats, goal: Floats) -> float:
     return max(float(np.linalg.norm(state[:4] - goal[:4])), float(NEAR * turn / (np.pi / 9)))
 
 
+def are_targets(mean_action: NDArray[Any]) -> bool:
+    """Whether actions are absolute: points at hundreds of pixels, and not offsets around zero."""
+    return bool(mean_action.min() > 10)
+
+
+def full_state(state: Floats) -> list[float]:
+    """A published state as a saved one. The velocities that it lacks are 0."""
+    return [*state.tolist(), *[0.0] * (11 - len(state))]
+
+
 class _Repeatable(PushTEnv):  # type: ignore[misc]
     _covered: tuple[tuple[float, ...], float] = ((), 0.0)
 
@@ -277,6 +287,28 @@ class PushT(Simulator):
         if goal is not None and goal_distance(np.r_[goal[:2], state[2:5]], goal) < NEAR / 2:
             return self._action(walk_towards(goal[:2], *now))
         return self._action(push_towards(self.inner.goal_pose if goal is None else goal[2:], *now))
+
+    def replayable(self, episodes: Any) -> list[tuple[Mapping[str, Any], NDArray[Any]]]:
+        """Actions become the points that they aimed at, so that a noisy replay keeps its way."""
+        widths = [(5,), (7,), (11,)]
+        columns = [key for key in ("sim_state", "state") if episodes.columns.get(key) in widths]
+        mean = episodes.statistics("action").mean
+        if not columns or len(mean) != 2:
+            raise BadInput(
+                "To replay PushT, a dataset needs an action of 2 numbers, and a column state that "
+                "begins with the agent's position and the block's pose, as pusht.zip has."
+            )
+        found: list[tuple[Mapping[str, Any], NDArray[Any]]] = []
+        for episode in episodes:
+            states = episode[f"/{columns[0]}"].astype(np.float64)
+            action = episode.action
+            targets = action if are_targets(mean) else states[:, :2] + REACH * action
+            found.append(({"state": full_state(states[0])}, targets))
+        return found
+
+    def replayed(self, recorded: Any) -> Any:
+        """The action that aims at a point."""
+        return self._action(recorded)
 
     def idle_action(self) -> Any:
         """Target the agent's current position."""

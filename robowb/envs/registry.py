@@ -102,6 +102,7 @@ _SHIPPED = {
     "tabletop": ("tabletop", "Tabletop", ""),
     "beacon": ("beacon", "Beacon", ""),
     "pusht": ("pusht", "PushT", ""),
+    "reacher": ("reacher", "Reacher", ""),
     "metaworld": ("metaworld", "MetaWorld", "TASK, such as metaworld/drawer-close"),
     "libero": ("libero", "Libero", "SUITE/TASK, such as libero/libero_10/2"),
     "babyai": ("babyai", "Level", "LEVEL, such as babyai/GoToLocalS5N2"),
@@ -126,8 +127,9 @@ def _registered(name: str) -> Maker:
     except (gymnasium.error.Error, ValueError, TypeError):
         raise BadInput(
             f"There is no environment {name!r}. {suggestion(id, [*_SHIPPED, *gymnasium.registry])} "
-            "robowb has two_room, tabletop, beacon, pusht, metaworld/TASK, libero/SUITE/TASK and "
-            "babyai/LEVEL. A Gymnasium id that a package registers is written PACKAGE:ID."
+            "robowb has two_room, tabletop, beacon, pusht, reacher, metaworld/TASK, "
+            "libero/SUITE/TASK and babyai/LEVEL. A Gymnasium id that a package registers is "
+            "written PACKAGE:ID."
         ) from None
 
 
@@ -212,7 +214,8 @@ def make_env(env: Any, *, num_envs: int | None = None, **options: Any) -> Simula
     """A Gymnasium environment, which `roll_out` and `collect` also take.
 
     Args:
-        env: "two_room", "tabletop", "beacon", "pusht", "metaworld/TASK", "libero/SUITE/TASK",
+        env: "two_room", "tabletop", "beacon", "pusht", "reacher", "metaworld/TASK",
+            "libero/SUITE/TASK",
             "babyai/LEVEL", a registered Gymnasium id, or a function that makes an environment.
         num_envs: make a vector environment with this many copies.
         options: `cameras`, `size` and `max_steps`; for tabletop also `body` and `tasks`. Those of

@@ -22,7 +22,7 @@ from ..base.seeds import Purpose, own_generator
 from .simulator import Observation, Picture, Simulator, StepResult
 
 # %% ../../nbs/envs/runner.ipynb #80e80318
-ScriptName = Literal["expert", "explore", "random", "nothing"]
+ScriptName = Literal["expert", "explore", "random", "nothing", "replay"]
 
 
 @dataclass(frozen=True)
@@ -38,23 +38,18 @@ class ScriptedPolicy:
     # Whether each recorded row also gets the expert's action.
     label: bool = False
 
-    def wishes(
-        self,
-        envs: Sequence[Simulator],
-        rngs: Sequence[np.random.Generator],
-        previous: Sequence[Any],
-    ) -> list[Any]:
-        """The action in each environment, before noise."""
-        if self.name == "expert":
-            return envs[0].expert_all(envs)
-        if self.name == "nothing":
-            return [env.idle_action() for env in envs]
-        if self.name == "random":
-            return [env.random_action(rng) for env, rng in zip(envs, rngs, strict=True)]
-        return [
-            env.exploring_action(rng, last)
-            for env, rng, last in zip(envs, rngs, previous, strict=True)
-        ]
+    def wishes(self, episodes: Sequence["_Scripted"]) -> list[Any]:
+        """The action in each episode, before noise."""
+        match self.name:
+            case "expert":
+                return episodes[0].env.expert_all([one.env for one in episodes])
+            case "nothing":
+                return [one.env.idle_action() for one in episodes]
+            case "random":
+                return [one.env.random_action(one.rng) for one in episodes]
+            case "replay":
+                return [one.env.replayed(one.trial.to_replay[one.trial.steps]) for one in episodes]
+        return [one.env.exploring_action(one.rng, one.wish) for one in episodes]
 
     def disturbed(self, env: Simulator, wish: Any, rng: np.random.Generator) -> Any:
         """The action that is executed: `wish` with noise, clipped to the action space."""
@@ -84,6 +79,7 @@ class Trial:
     number: int
     seed: int
     start: Mapping[str, Any] | None = None
+    to_replay: Any = None
     actions: list[Any] = field(default_factory=list)
     observation: Observation = field(default_factory=dict)
     task: str = ""
@@ -198,6 +194,7 @@ class EpisodeRunner:
         self._batched = env.batched
         self._running[given.number] = (trial := Trial(given.number, given.seed), env)
         trial.recorded = given.recorded
+        trial.to_replay = given.to_replay
         with self._blaming([trial.number]):
             env.begin(given.seed, given.start)
             first = (
@@ -306,9 +303,7 @@ class EpisodeRunner:
             if not (numbers := self._going(numbers)):
                 return
             episodes = [one for one in episodes if not one.trial.outcome]
-            wishes = script.wishes(
-                *zip(*((one.env, one.rng, one.wish) for one in episodes), strict=True)
-            )
+            wishes = script.wishes(episodes)
             if script.label:
                 known = wishes if script.name == "expert" else None
                 labels = _labels([one.env for one in episodes], known)
@@ -318,6 +313,9 @@ class EpisodeRunner:
                 one.wish = wish
                 one.trial.actions.append(script.disturbed(one.env, wish, one.rng))
             effects = self._advance(numbers, [one.trial.actions[-1] for one in episodes])
+            for trial in (one.trial for one in episodes if script.name == "replay"):
+                if not trial.outcome and trial.steps == len(trial.to_replay):
+                    self._change(trial, outcome="failure")
             for one, effect in zip(episodes, effects, strict=True) if recording else ():
                 one.rows[-1].update(
                     action=one.trial.actions[-1], reward=effect.reward, success=bool(effect.success)

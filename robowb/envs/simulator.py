@@ -177,6 +177,19 @@ class Simulator(gymnasium.Env[Observation, Any]):
     def _expert(self) -> Any:
         raise NotImplementedError
 
+    def replayable(self, episodes: Any) -> list[tuple[Mapping[str, Any], NDArray[Any]]]:
+        """For each episode, its reset's options, and what `replayed` takes at each step."""
+        if "sim_state" not in episodes.columns:
+            raise BadInput(
+                f"To replay an episode, {self.name} needs its first state, and there is no column "
+                "sim_state. Replay a dataset that robowb collected."
+            )
+        return [({"state": own["sim_state"][0].tolist()}, own.action) for own in episodes]
+
+    def replayed(self, recorded: Any) -> Any:
+        """The action that does now what a recorded one did."""
+        return recorded
+
     def idle_action(self) -> Any:
         """The action that does nothing."""
         return np.zeros(self.action_space.shape or ())

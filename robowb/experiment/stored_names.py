@@ -149,7 +149,8 @@ methods.vla.tables: .study
 methods.world_model.data: .agreement .goals .pairs
 methods.world_model.evaluate: .judging .planner .probes
 methods.world_model.networks: .encoders .predictor .regulariser
-methods.world_model.planning: .cem .imagination
+methods.world_model.planning: .imagination
+methods.world_model.solvers: .cem
 methods.world_model.tables: .study
 policy.observations: envs.policies
 policy.policy: envs.policies

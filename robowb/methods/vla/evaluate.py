@@ -198,8 +198,10 @@ def other_body(source: Source, sources: Sequence[Source]) -> Source:
         if other.opened.key != source.opened.key and shape(other) == shape(source):
             return other
     raise BadInput(
-        f"The control other_body needs a second robot with the cameras, state and action of "
-        f"{source.opened.name}. Add one to datasets, or take other_body out of eval_controls."
+        f"The control other_body needs a second robot that could stand in for "
+        f"{source.opened.name}: with the same cameras, a state of {source.width('state')} numbers "
+        f"and an action of {source.width('action')}. The mixture has none. Take other_body out of "
+        "eval_controls, or train with such a robot."
     )
 
 

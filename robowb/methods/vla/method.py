@@ -18,7 +18,7 @@ from torch import nn
 from ...analysis.groups import write_probes
 from ...base.errors import BadInput, refuse_any
 from ...base.files import absolute
-from ...base.values import at_least
+from ...base.values import at_least, convert
 from ...data.columns import Floats
 from ...engine.loss_terms import Term
 from ...engine.method import Evaluation, PresetMethod, Step
@@ -218,7 +218,11 @@ class VLA(PresetMethod):
             return {}
         # A stored run has all its sizes, and loads without the folder.
         saved = checkpoint_parameters(folder) if folder and is_checkpoint(folder) else {}
-        return TINYVLA.get(preset, {}) | saved | {"architecture": "tinyvla"}
+        sizes = TINYVLA.get(preset, {}) | saved | {"architecture": "tinyvla"}
+        if "chunk_size" in config and "n_action_steps" in sizes:
+            chunk = convert("chunk_size", config["chunk_size"], int)
+            sizes["n_action_steps"] = max(1, min(sizes["n_action_steps"], chunk))
+        return sizes
 
     def __getstate__(self) -> dict[str, Any]:
         # A rank prepares the data itself, and is not sent the caches that this process has mapped.
@@ -285,7 +289,8 @@ class VLA(PresetMethod):
         refuse_any(
             (
                 tinyvla and (self.width % self.heads or self.width % 2),
-                f"width is {self.width}. Choose an even one that heads ({self.heads}) divides.",
+                f"width (the original's expert_dim) is {self.width}. Choose an even one that heads "
+                f"({self.heads}) divides.",
             ),
             (
                 tinyvla and self.lm_model_name == SCRATCH and (self.image_size or 0) % 16,
@@ -419,6 +424,7 @@ class VLA(PresetMethod):
         stale = "stale" in batch and step.number >= (self.staleness_start_step or 0)
         errors, distances = model._errors(batch, stale)
         terms: dict[str, Any] = {"action": Term(errors.mean())}
+        entries = torch.ones_like(batch["source"])
         if self.architecture == "tinyvla":
             entries = batch["action_valid"].sum(1) * batch["action_dims"].sum(1)
             terms["action"] = Term((errors * entries).sum(), entries.sum())
@@ -430,7 +436,8 @@ class VLA(PresetMethod):
             terms["token_age"] = batch["stale"]["age"].mean() * stale
         for number, name in enumerate(model.robots):
             own = batch["source"] == number
-            terms[f"loss_{name}"] = Term((errors.detach() * own).sum(), own.sum(), weight=0)
+            counts = own * entries
+            terms[f"loss_{name}"] = Term((errors.detach() * counts).sum(), counts.sum(), weight=0)
             terms |= {f"share_{name}": own.float().mean()} if step.training else {}
         return terms
 

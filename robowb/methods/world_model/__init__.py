@@ -10,7 +10,10 @@ from ...base.imports import lazy_names
 
 # %% ../../../nbs/methods/world_model/public.ipynb #0dc1de20
 _HOMES = {
-    "CEM": "planning",
+    "CEM": "solvers",
+    "GradientDescent": "solvers",
+    "MPPI": "solvers",
+    "load_lewm": "method",
     "Goals": "data",
     "LeWM": "model",
     "Planner": "evaluate",

@@ -29,7 +29,7 @@ from ...envs.rollouts import roll_out
 from ...envs.simulator import Simulator
 from .data import GoalPairs
 from .model import LeWM
-from .planning import Report
+from .solvers import Report
 from ...policy.observations import Observations
 from ...policy.policy import Policy, PolicyFunction
 from ...runs.rollouts import Rollouts
@@ -42,7 +42,7 @@ class Planner(Policy):
         goals: a goal image for each episode.
         starts: images to make the first plans from, in place of the simulator's.
         execute: how many action blocks to execute before replanning; by default all.
-        options: `horizon`, `progress` and CEM's settings, as for `model.plan`.
+        options: `horizon`, `progress`, `solver` and its settings, as for `model.plan`.
     """
 
     def __init__(

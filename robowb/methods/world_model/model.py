@@ -7,7 +7,9 @@ __all__ = ['PIXEL_MEAN', 'PIXEL_DEVIATION', 'LeWM']
 
 # %% ../../../nbs/methods/world_model/model.ipynb #10059f78
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,9 @@ from ...data.images import given_pictures
 from ...data.normalizer import Normalizer
 from ...engine.buffers import eval_mode
 from .networks import roll_forward
-from .planning import CEM, Noise, Report, last_prediction
+from .planning import last_prediction
+from .solvers import CEM, SOLVERS, Noise, Report, new_solver
+from .stable import save_checkpoint
 
 # %% ../../../nbs/methods/world_model/model.ipynb #43453c4d
 # ImageNet's statistics, for pixel values from 0 to 1.
@@ -48,8 +52,8 @@ def _tensor(values: Any) -> Tensor:
 class LeWM(nn.Module):
     """An encoder and a predictor. One block is the `frameskip` actions between two frames.
 
-    `cem` and `horizon` are the defaults of `plan`. `history` and `embedding_width` need to be
-    given only with a predictor of your own.
+    `horizon`, `solver`, the settings of `cem` and `solver_settings` are the defaults of `plan`.
+    `history` and `embedding_width` need to be given only with a predictor of your own.
     """
 
     pixel_mean: Tensor
@@ -70,6 +74,8 @@ class LeWM(nn.Module):
         cem: CEM,
         history: int | None = None,
         embedding_width: int | None = None,
+        solver: str = "cem",
+        solver_settings: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         self.encoder = encoder
@@ -80,6 +86,8 @@ class LeWM(nn.Module):
         self.frameskip = frameskip
         self.horizon = horizon
         self.cem = cem
+        self.solver = solver
+        self.solver_settings = dict(solver_settings or {})
         self.history: int = history or predictor.history
         self.embedding_width: int = embedding_width or predictor.positions.shape[1]
         self.action_width = len(normalizers["action"].center)
@@ -168,10 +176,12 @@ class LeWM(nn.Module):
             rolled = roll_forward(self.predictor, *rows, self.history)
         return rolled.view(*leading, *rolled.shape[1:])
 
-    def cost(self, start: Tensor, goal: Tensor) -> Callable[[Tensor], Tensor]:
+    def cost(
+        self, start: Tensor, goal: Tensor, differentiable: bool = False
+    ) -> Callable[[Tensor], Tensor]:
         """The cost of normalised plans, for `CEM.solve`. `start` and `goal` are `(B, D)`."""
         block_width = self.frameskip * self.action_width
-        rollout = last_prediction(self.predictor, self.history, start, block_width)
+        rollout = last_prediction(self.predictor, self.history, start, block_width, differentiable)
 
         def squared_distance(plans: Tensor) -> Tensor:
             ends = rollout(start.repeat_interleave(plans.shape[1], 0), plans.flatten(0, 1))
@@ -188,7 +198,8 @@ class LeWM(nn.Module):
         warm_start: Any = None,
         noise: int | Noise = 0,
         progress: Report | None = None,
-        **cem: Any,
+        solver: str | None = None,
+        **settings: Any,
     ) -> Tensor:
         """`(..., horizon * frameskip, A)` actions from each start to its goal, not clipped.
 
@@ -197,13 +208,14 @@ class LeWM(nn.Module):
             horizon: the number of action blocks in a plan.
             warm_start: the first actions of the initial guess. The mean action fills the rest.
             noise, progress: as for `CEM.solve`.
-            cem: overrides of `candidates`, `iterations`, `elites` or `deviation`.
+            solver: "cem", "mppi" or "gradient".
+            settings: the solver's, such as `candidates`, `iterations`, `elites` or `deviation`.
         """
-        settings = [field.name for field in dataclasses.fields(CEM)]
-        check_names(
-            cem, ["horizon", "warm_start", "noise", "progress", *settings], "plan has no argument"
-        )
-        solver = dataclasses.replace(self.cem, **cem)
+        known = {field.name for own in SOLVERS.values() for field in dataclasses.fields(own)}
+        arguments = ["horizon", "warm_start", "noise", "progress", "solver", *sorted(known)]
+        check_names(settings, arguments, "plan has no argument")
+        usual = dataclasses.asdict(self.cem) | self.solver_settings
+        search = new_solver(solver or self.solver, usual, settings)
         horizon = convert("horizon", self.horizon if horizon is None else horizon, int)
         at_least(1, horizon=horizon)
         first, last = self._embeddings(start), self._embeddings(goal)
@@ -222,12 +234,22 @@ class LeWM(nn.Module):
                 )
             mean[..., : guess.shape[-2], :] = guess
         with eval_mode(self):
-            cost = self.cost(_rows(first, leading, 1), _rows(last, leading, 1))
-            best = solver.solve(
+            ends = _rows(first, leading, 1), _rows(last, leading, 1)
+            # A subclass may have a cost of two arguments, which serves the other solvers.
+            cost = (
+                self.cost(*ends, differentiable=True)
+                if search.needs_gradients
+                else self.cost(*ends)
+            )
+            best = search.solve(
                 cost, _rows(self.blocks(mean), leading, 2), noise=noise, progress=progress
             )
         actions: Tensor = self.normalizers["action"].restore(best.reshape(mean.shape))
         return actions
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a checkpoint into a new folder, in the form that stable-worldmodel loads."""
+        return save_checkpoint(self, folder)
 
 
 def _leading(**shapes: torch.Size) -> torch.Size:
