@@ -136,3 +136,15 @@ def signal_every_process(command, number):
     for process in command.family():
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def places_that_wait(package, method, config):
+    """Where a step would wait for a GPU. Faking one needs a process of its own."""
+    cell = f"""
+import sys
+sys.path.insert(0, {str(ROOT / "scripts")!r})
+from fake_gpu import waits_in_a_step
+from robowb.methods.{package} import {method}
+print(*waits_in_a_step({method}(**{config!r}), shards=2, batch_size=8, steps=10), sep="\\n")
+"""
+    return call(sys.executable, "-c", cell).stdout.split()

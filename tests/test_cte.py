@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from commands import cli, curves_of, weights_of
+from commands import cli, curves_of, places_that_wait, weights_of
 
 import robowb
 from nbs.examples import example
@@ -285,3 +285,8 @@ def test_runs_that_differ_in_very_much_are_labelled_by_their_folders(lamps):
     many |= {"variance_weight": 0.5, "covariance_weight": 0.5}
     runs = [fit({"out": "a/run"}, data=lamps), fit({"out": "b/run"}, data=lamps, **many)]
     assert list(group_runs(runs)) == ["a/run", "b/run"]
+
+
+@pytest.mark.exhaustive
+def test_a_step_never_waits_for_the_device():
+    assert places_that_wait("cte", "CTE", {"preset": "smoke"}) == []

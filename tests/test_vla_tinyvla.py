@@ -4,13 +4,12 @@ import json
 import os
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from commands import ROOT, call, cli, curves_of, weights_of
+from commands import ROOT, cli, curves_of, places_that_wait, weights_of
 from robots import QUICK, observation, saved_vlm, two_robots
 from safetensors.torch import save_file
 
@@ -320,13 +319,6 @@ spatial_labels_dir: null
 )
 def test_only_the_backbone_waits_for_the_device(datasets, config):
     config = config | {"datasets": [entry | {"morph_key": "arm2"} for entry in datasets]}
-    cell = f"""
-import sys
-sys.path.insert(0, {str(ROOT / "scripts")!r})
-from fake_gpu import waits_in_a_step
-from robowb.methods.vla import VLA
-print(*waits_in_a_step(VLA(**{config!r}), shards=2, batch_size=8, steps=10), sep="\\n")
-"""
-    places = call(sys.executable, "-c", cell).stdout.split()
+    places = places_that_wait("vla", "VLA", config)
     ours = {f"{file.parent.name}/{file.name}" for file in (ROOT / "robowb").rglob("*.py")}
     assert places and not [at for at in places if at.partition(":")[0] in ours]

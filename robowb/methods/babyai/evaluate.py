@@ -249,7 +249,14 @@ def reference_fields(
         "first_nonfinite_epoch": failed_step // per_epoch + 1 if result["diverged"] else None,
         "epochs_completed": len(epochs),
         "epoch_history": [{"epoch": e["epoch"], "train_loss": e["train_loss"]} for e in epochs],
-        "config": {**config, "lr": options["lr"], "steps": options["steps"]},
+        "config": {
+            **config,
+            "steps": options["steps"],
+            "input_dim": net.W[0].shape[1],
+            "mission_dim": net.C.shape[2],
+            # `Q` learns at the rate of `W`.
+            **dict.fromkeys(("lr", "learning_rate", "reciprocal_learning_rate"), options["lr"]),
+        },
         "training": {
             "batch_size": options["batch_size"],
             "model_seed": seed("model_seed"),

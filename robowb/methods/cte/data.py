@@ -105,8 +105,12 @@ class PairedEpisodes(Sampled):
 
     def take(self, indices: Any) -> dict[str, Any]:
         """The episodes at `indices`, as a batch."""
-        return self.whole.take(indices) | {
-            "task": torch.from_numpy(self.tasks[np.asarray(indices)])
+        batch = self.whole.take(indices)
+        # As a list, the lengths stay on the CPU.
+        lengths = batch["valid"].sum(1).tolist()
+        return batch | {
+            "task": torch.from_numpy(self.tasks[np.asarray(indices)]),
+            "lengths": lengths,
         }
 
     def indices(self, seed: int, step: int, batch_size: int) -> Ints:

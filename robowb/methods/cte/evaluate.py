@@ -23,6 +23,7 @@ from ...base.files import write_atomic
 from ...data.columns import Floats
 from ...data.dataset import Episodes
 from ...data.index import Ints
+from ...engine.dataloader import to_device
 from ...engine.method import Evaluation
 from .codes import Clip
 from .data import PairedEpisodes
@@ -146,7 +147,7 @@ def probe_codes(
     def one_batch(first: int) -> list[Seen]:
         part = slice(first, first + EPISODES_AT_ONCE)
         batch, donors = (
-            {name: values.to(evaluation.device) for name, values in taken.items()}
+            to_device(taken, evaluation.device)
             for taken in (held_out.take(chosen[part]), lender.take(lent[part]))
         )
         return [

@@ -20,6 +20,9 @@ from .networks import Network, Outputs, unit
 TASK_TEMPERATURE = 0.1
 EFFECT_TEMPERATURE = 0.07
 PHASE_MARGIN = 0.01
+# Padding is given the weight 0, and this score in a softmax. Picking rows by a mask would make the
+# CPU wait for a GPU, to learn how many there are.
+_LEFT_OUT = -1e4
 
 
 class LossWeights(NamedTuple):
@@ -50,32 +53,41 @@ def task_term(codes: Tensor, tasks: Tensor, episodes: Tensor, weight: float) -> 
     compared = (tasks >= 0) & (tasks[:, None] >= 0) & (episodes != episodes[:, None])
     positive = compared & (tasks == tasks[:, None])
     anchors = positive.any(1)
-    compared = compared[anchors]
-    positive = positive[anchors]
-    scores = codes[anchors] @ codes.T / TASK_TEMPERATURE
-    negative_log_p = scores.where(compared, -torch.inf).logsumexp(1, keepdim=True) - scores
-    return Term(((negative_log_p * positive).sum(1) / positive.sum(1)).sum(), anchors.sum(), weight)
+    scores = codes @ codes.T / TASK_TEMPERATURE
+    negative_log_p = scores.where(compared, _LEFT_OUT).logsumexp(1, keepdim=True) - scores
+    each = (negative_log_p * positive).sum(1) / positive.sum(1).clamp(min=1)
+    return Term(each.sum(), anchors.sum(), weight)
 
 # %% ../../../nbs/methods/cte/losses.ipynb #52505f7f
 def progress(phase: Tensor, valid: Tensor) -> Tensor:
     """`(B, T)`: how far each phase code is along its episode's line."""
     moved = phase - phase[:, :1]
-    direction = unit(moved[torch.arange(len(phase)), valid.sum(1) - 1])
-    return (moved * direction[:, None]).sum(-1)
+    direction = unit(moved.take_along_dim(valid.sum(1)[:, None, None] - 1, 1))
+    return (moved * direction).sum(-1)
 
 
 def phase_term(phase: Tensor, valid: Tensor, weight: float) -> Term:
     """A hinge on each step's advance, over the episodes with at least three frames."""
     long = valid.sum(1) >= 3
-    short_of = (PHASE_MARGIN - progress(phase, valid).diff()).relu()[long]
-    steps = valid[long, 1:]
-    return Term(((short_of * steps).sum(1) / steps.sum(1)).sum(), long.sum(), weight)
+    short_of = (PHASE_MARGIN - progress(phase, valid).diff()).relu()
+    steps = valid[:, 1:] & long[:, None]
+    return Term(((short_of * steps).sum(1) / steps.sum(1).clamp(min=1)).sum(), long.sum(), weight)
 
 # %% ../../../nbs/methods/cte/losses.ipynb #cac4425b
-def contrast(outcomes: Tensor, delta: Tensor) -> Tensor:
-    """InfoNCE: each of `M` outcomes must pick its own window's effect among all `M`."""
+def _mean(rows: Tensor, real: Tensor) -> Tensor:
+    """The mean of the real rows, or 0 without any."""
+    return (rows.movedim(0, -1) * real).sum(-1) / real.sum().clamp(min=1)
+
+
+def _all_of(rows: Tensor) -> Tensor:
+    return rows.new_ones(len(rows), dtype=torch.bool)
+
+
+def contrast(outcomes: Tensor, delta: Tensor, real: Tensor | None = None) -> Tensor:
+    """InfoNCE: each of `M` outcomes must pick its own window's effect among all the real ones."""
+    real = _all_of(delta) if real is None else real
     scores = unit(outcomes) @ unit(delta).T / EFFECT_TEMPERATURE
-    return -scores.log_softmax(1).diagonal().mean()
+    return _mean(-scores.where(real, _LEFT_OUT).log_softmax(1).diagonal(), real)
 
 
 def summarised(controls: Tensor) -> Tensor:
@@ -86,30 +98,37 @@ def summarised(controls: Tensor) -> Tensor:
     return torch.cat([first, controls[:, -1] - first, mean, deviation], 1)
 
 
-def spread_losses(codes: Tensor) -> tuple[Tensor, Tensor]:
+def spread_losses(codes: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The variance and the covariance loss, which keep `(M, E)` codes from collapsing."""
-    variance = (1 - (codes.var(0, correction=0) + 1e-4).sqrt()).relu().mean()
-    covariance = (centred := codes - codes.mean(0)).T @ centred / (len(codes) - 1)
+    real = _all_of(codes) if real is None else real
+    centred = (codes - _mean(codes, real)) * real[:, None]
+    variance = (1 - (_mean(centred.square(), real) + 1e-4).sqrt()).relu().mean()
+    covariance = centred.T @ centred / (real.sum() - 1).clamp(min=1)
     return variance, 2 * covariance.triu(1).square().sum() / codes.shape[1]
+
+
+def _effect_parts(network: Network, outputs: Outputs, real: Tensor) -> list[Tensor]:
+    delta = outputs.delta.flatten(0, 1)
+    pre, post = (codes.flatten(0, 1).to(delta.dtype) for codes in (outputs.pre, outputs.post))
+    predicted = network.outcome(pre)
+    visual = _mean((predicted.detach() - delta).square().mean(1), real)
+    summaries = summarised(outputs.controls.flatten(0, 1))
+    summary = _mean(action_errors(network.summary(pre), summaries), real)
+    align = _mean(1 - (unit(pre) * unit(post)).sum(1), real)
+    observed = network.outcome(post)
+    contrastive = (contrast(predicted, delta, real) + contrast(observed, delta, real)) / 2
+    # A single window has no spread.
+    variance, covariance = (own * (real.sum() >= 2) for own in spread_losses(post, real))
+    return [contrastive, visual, summary, align, variance, covariance]
 
 
 def effect_terms(network: Network, outputs: Outputs, weights: LossWeights) -> dict[str, Term]:
     """The effect term, and its parts to be logged. A shard without a window counts nothing."""
-    complete = outputs.windows
-    dtype = outputs.delta.dtype
-    pre = outputs.pre[complete].to(dtype)
-    post = outputs.post[complete].to(dtype)
-    delta = outputs.delta[complete]
-    count = len(pre)
-    contrastive = visual = summary = align = variance = covariance = delta.new_zeros(())
-    if count:
-        predicted = network.outcome(pre)
-        visual = (predicted.detach() - delta).square().mean()
-        summary = action_errors(network.summary(pre), summarised(outputs.controls[complete])).mean()
-        align = 1 - (unit(pre) * unit(post)).sum(1).mean()
-    if count >= 2:
-        contrastive = (contrast(predicted, delta) + contrast(network.outcome(post), delta)) / 2
-        variance, covariance = spread_losses(post)
+    real = outputs.windows.flatten()
+    count = real.sum()
+    nothing = [outputs.delta.new_zeros(())] * 6
+    parts = _effect_parts(network, outputs, real) if len(real) else nothing
+    contrastive, visual, summary, align, variance, covariance = parts
     effect = contrastive + weights.summary * summary + weights.align * align
     effect = effect + weights.variance * variance + weights.covariance * covariance
     logged = {
@@ -129,14 +148,17 @@ def shard_terms(
     network: Network, outputs: Outputs, controls: Tensor, valid: Tensor, weights: LossWeights
 ) -> dict[str, Term]:
     """All terms but the task's. Whatever the network's precision, they are in float32."""
-    complete = outputs.transitions
+    complete = outputs.transitions.flatten()
+    count = complete.sum()
     dtype = controls.dtype
     with torch.autocast(controls.device.type, enabled=False):
-        action = action_errors(outputs.next_action[:, :-1][complete].to(dtype), controls[complete])
+        expected = outputs.next_action[:, :-1].flatten(0, 1).to(dtype)
+        action = action_errors(expected, controls.flatten(0, 1))
         missed = outputs.next_vision[:, :-1].to(dtype) - outputs.vision[:, 1:].to(dtype)
+        vision = missed.square().mean(2).flatten()
         return {
-            "action": Term(action.sum(), len(action)),
-            "vision": Term(missed[complete].square().mean(1).sum(), len(action), weights.vision),
+            "action": Term(action.where(complete, 0).sum(), count),
+            "vision": Term(vision.where(complete, 0).sum(), count, weights.vision),
             "loss_phase": phase_term(outputs.phase, valid, weights.phase),
             **effect_terms(network, outputs, weights),
         }

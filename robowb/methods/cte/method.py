@@ -330,8 +330,11 @@ class CTE(PresetMethod):
     def after_step(self, model: TransitionEncoder, step: Step) -> None:
         model.network.follow(self.ema_decay)
         for number, code in enumerate(MAY_STAY_UNTRAINED):
-            if f"loss_{code}" in step.values and getattr(self, f"{code}_weight"):
-                model.taught[number] = True
+            is_trained = getattr(self, f"{code}_weight") and code not in self._shortfalls
+            # Reading a value waits for the device, so that ends with the code's first update.
+            if is_trained and code not in model.seen_taught and f"loss_{code}" in step.values:
+                model.taught[number].fill_(True)
+                model.seen_taught.add(code)
 
     # Diagnostics and evaluation
 

@@ -64,13 +64,17 @@ class TransitionEncoder(nn.Module):
         # A dict keeps the frame encoder from being registered as a submodule and saved.
         self._kept: dict[str, Any] = {}
         self._warned: set[str] = set()
+        #: What `taught` is known to have, without asking the device.
+        self.seen_taught: set[str] = set()
         self.register_buffer("taught", torch.zeros(len(MAY_STAY_UNTRAINED), dtype=torch.bool))
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Outputs:
+    def forward(self, batch: Mapping[str, Any]) -> Outputs:
         """The network's outputs for a batch of whole episodes."""
         latents = self.standardizer(batch["features"])
         controls = self.controls(batch["action"])
-        outputs: Outputs = self.network(latents, controls, batch["valid"], batch["action_valid"])
+        count = [sum(batch["lengths"])] if "lengths" in batch else []
+        masks = batch["valid"], batch["action_valid"]
+        outputs: Outputs = self.network(latents, controls, *masks, *count)
         return outputs
 
     # Checking and converting inputs

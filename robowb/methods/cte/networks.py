@@ -178,14 +178,25 @@ class Block(nn.Module):
         """`tokens` are `(B, T, 3, D)`, and the GRUs' `hidden` states `(3, 1, B, D)`."""
         streams = zip(self.norms, self.grus, tokens.unbind(2), hidden, strict=True)
         changes, after = zip(*(gru(norm(y), h) for norm, gru, y, h in streams), strict=True)
-        y = (tokens + torch.stack(changes, 2))[valid]
+        tokens = tokens + torch.stack(changes, 2)
+        # On a GPU, computing the padding too costs less than waiting to learn where it is.
+        places = _places(valid, None if valid.is_cpu else valid.numel())
+        y = tokens.flatten(0, 1)[places]
         y = y + self.attention(y, y, y, need_weights=False)[0]
-        return _padded(y + self.mlp(y), valid), torch.stack(after).to(hidden.dtype)
+        changed = _padded(y + self.mlp(y), places, valid) * valid[..., None, None]
+        return changed, torch.stack(after).to(hidden.dtype)
 
 
-def _padded(rows: Tensor, valid: Tensor) -> Tensor:
-    """Scatter `rows` to the valid positions of a zero-padded batch."""
-    return rows.new_zeros(*valid.shape, *rows.shape[1:]).index_put((valid,), rows)
+def _places(valid: Tensor, count: int | None) -> Tensor:
+    """The first `count` flat positions, the valid ones first. `None` counts those, and so waits."""
+    order = (~valid).flatten().byte().argsort(stable=True)
+    return order[: int(valid.sum()) if count is None else count]
+
+
+def _padded(rows: Tensor, places: Tensor, valid: Tensor) -> Tensor:
+    """Put `rows` at their `places` in a zero-padded batch."""
+    blank = rows.new_zeros(valid.numel(), *rows.shape[1:])
+    return blank.index_copy(0, places, rows).view(*valid.shape, *rows.shape[1:])
 
 # %% ../../../nbs/methods/cte/networks.ipynb #1bc4e075
 class Outputs(NamedTuple):
@@ -300,17 +311,28 @@ class Network(nn.Module):
         code: Tensor = self.post(torch.cat([first, delta], -1))
         return code
 
-    def forward(self, latents: Tensor, controls: Tensor, valid: Tensor, acted: Tensor) -> Outputs:
-        """`latents` `(B, T, C, h, w)` and `controls` `(B, T - 1, 4, A)`, with their masks."""
-        frames = latents[valid]
+    def forward(
+        self,
+        latents: Tensor,
+        controls: Tensor,
+        valid: Tensor,
+        acted: Tensor,
+        count: int | None = None,
+    ) -> Outputs:
+        """`latents` `(B, T, C, h, w)` and `controls` `(B, T - 1, 4, A)`, with their masks.
+
+        `count` is the number of valid frames. Giving it spares a wait for the device.
+        """
+        places = _places(valid, count)
+        frames = latents.flatten(0, 1)[places]
         start = self.start_token.expand(len(latents), 1, -1)
         if frames.shape[1] > 3:
             # On the CPU, this order convolves and pools DINOv2's latents four times as fast.
             frames = frames.contiguous(memory_format=torch.channels_last)
         done = torch.cat([start, self.done(controls, acted)], 1)
-        state, _ = self.read(self.tokens(_padded(self.stem(frames), valid), done), valid)
+        state, _ = self.read(self.tokens(_padded(self.stem(frames), places, valid), done), valid)
 
-        first, last = window_ends(_padded(self.fixed(frames), valid))
+        first, last = window_ends(_padded(self.fixed(frames), places, valid))
         # A matmul may round equal rows differently, and a motionless window's effect must be 0.
         still = torch.eq(*window_ends(latents)).flatten(2).all(2, keepdim=True)
         delta = (last - first) * ~still
@@ -321,7 +343,7 @@ class Network(nn.Module):
             phase=unit(self.phase(state)),
             next_action=self.next_action(state).unflatten(-1, (STRIDE, -1)),
             next_vision=self.next_vision(state),
-            vision=_padded(self.target(frames), valid),
+            vision=_padded(self.target(frames), places, valid),
             controls=blocks,
             delta=delta,
             pre=self.predicted(window_ends(state)[0], blocks),
