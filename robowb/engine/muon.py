@@ -24,7 +24,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     """Matrices `(n, rows, columns)` with their singular values moved near 1, by Newton-Schulz."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

@@ -7,6 +7,7 @@ __all__ = ['policy_parameters', 'is_checkpoint', 'checkpoint_weights', 'checkpoi
            'training_parameters']
 
 # %% ../../../nbs/methods/vla/original.ipynb #5edc3986
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -98,6 +99,15 @@ _OPTIONS = {
 _PRECISIONS = {"bf16": "bf16", "no": "fp32", "false": "fp32"}
 
 
+def _wandb_mode(given: object) -> str:
+    """The original's `wandb` is true or false, or a project's name."""
+    text = convert("wandb", given, bool | str)
+    with contextlib.suppress(BadInput):
+        return "online" if convert("wandb", text, bool) else "disabled"
+    mode = text.strip().lower() or "disabled"
+    return mode if mode in ("disabled", "offline") else "online"
+
+
 def refuse_originals_names(given: Iterable[str]) -> None:
     """Beside the original's file, say what robowb calls a name that was given with `-p`."""
     for name in given:
@@ -129,7 +139,7 @@ def training_parameters(file: Mapping[str, Any], ranks: int) -> dict[str, Any]:
         check_names([precision], _PRECISIONS, "robowb has no mixed_precision")
         found["precision"] = _PRECISIONS[precision]
     if "wandb" in rest:
-        found["wandb_mode"] = "online" if convert("wandb", rest.pop("wandb"), Any) else "disabled"
+        found["wandb_mode"] = _wandb_mode(rest.pop("wandb"))
     done = convert("resume_step", rest.pop("resume_step", 0), int)
     if earlier := rest.pop("resume_from", None):
         found["pretrained" if is_checkpoint(earlier) else "init_from"] = earlier

@@ -262,13 +262,13 @@ class WorldModel(PresetMethod):
         source: Any = collected_in(episodes.path)
         return self.env or (source if source in get_args(EnvName) else None)
 
-    def _replay(self, count: int) -> None:
-        """Train on noisy replays of the training episodes, and judge on exact ones of the rest."""
-        if not (name := self._env_name(self.dataset)):
+    def _replayed(self, training: Episodes, held_out: Episodes) -> tuple[Episodes, Episodes]:
+        """Noisy replays of the training episodes, and exact ones of the held-out ones."""
+        if not (name := self._env_name(training)):
             raise BadInput("replays needs the dataset's simulator. Name it as env.")
-        held_out = replay_episodes(name, self.held_out, len(self.held_out), 0, self.size)
-        self.training = replay_episodes(name, self.training, count, self.replay_noise, self.size)
-        self.dataset = self.held_out = held_out
+        exact = replay_episodes(name, held_out, len(held_out), 0, self.size)
+        noisy = replay_episodes(name, training, self.replays or 0, self.replay_noise, self.size)
+        return noisy, exact
 
     def goals(self, episodes: Episodes) -> Goals | None:
         """The simulator to evaluate plans in, or `None`. Override it for one of your own."""
@@ -286,7 +286,8 @@ class WorldModel(PresetMethod):
             )
         self.training, self.held_out = self.dataset.usual_split(self.validation)
         if self.replays:
-            self._replay(self.replays)
+            self.training, self.held_out = self._replayed(self.training, self.held_out)
+            self.dataset = self.held_out
         rows = (self.history + 1) * self.frameskip
         longest = min(part.lengths.max() for part in (self.training, self.held_out))
         if longest < rows:
