@@ -53,4 +53,7 @@ include:
   - {conditioning: none, demo_only: true, seed: [42, 43, 44]}  # told nothing
   - {conditioning: morph, seed: [42, 43, 44]}  # told the wiring, as numbers
   - {conditioning: none, demo_only: true, use_demo_conditioning: true, seed: [42, 43, 44]}
+  # Eight demonstrations in place of three. These settings were chosen on wiring24 to wiring39.
+  - {conditioning: none, demo_only: true, use_demo_conditioning: true, seed: [42, 43, 44],
+     n_support: 8, demo_action_keys: 2, demo_tokens_per_example: 2}
 metric: held_out_bodies_success
