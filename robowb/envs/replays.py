@@ -47,4 +47,5 @@ class Replays:
 
     def trial(self, seed: int) -> Trial:
         """The replay with this seed, which also decides its noise."""
-        return Trial(seed, seed, *self._recordings[seed % len(self._recordings)])
+        start, actions = self._recordings[seed % len(self._recordings)]
+        return Trial(seed, seed, start, to_replay=actions)

@@ -79,7 +79,6 @@ class Trial:
     number: int
     seed: int
     start: Mapping[str, Any] | None = None
-    to_replay: Any = None
     actions: list[Any] = field(default_factory=list)
     observation: Observation = field(default_factory=dict)
     task: str = ""
@@ -97,6 +96,8 @@ class Trial:
     recorded: ScriptedPolicy | None = None
     last_step: StepResult | None = None
     unseen: dict[str, Any] = field(default_factory=dict)
+    # For the script `replay`: what the recording did at each step.
+    to_replay: Any = None
 
 
 def _labels(envs: Sequence[Simulator], actions: Sequence[Any] | None = None) -> list[Any]:

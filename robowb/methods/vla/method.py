@@ -271,7 +271,7 @@ class VLA(PresetMethod):
 
     def _is_set(self, name: str) -> bool:
         """Whether a field has another value than its preset or its class gives it."""
-        usual = self._preset(self.preset, self.config)
+        usual = {**self.presets[self.preset], **self.preset_changes(self.preset, self.config)}
         return bool(getattr(self, name) != usual.get(name, getattr(type(self), name)))
 
     def _check_architecture(self) -> None:
