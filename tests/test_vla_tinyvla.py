@@ -204,6 +204,7 @@ def test_two_ranks_resumed_on_one_end_on_the_same_bits_and_export_to_lerobot(dat
     np.testing.assert_array_equal(theirs, model.actor("arm").predict_chunk(seen, noise))
 
 
+@pytest.mark.exhaustive
 def test_a_run_with_muon_resumes_to_the_same_bits(datasets):
     config = TINY | {"datasets": datasets, "optimizer": "muon", "eval_samples": 4}
     options = QUICK | {"steps": 5, "shards": 2, "deterministic": True}
