@@ -30,6 +30,7 @@ import robowb
 from nbs.examples import scrambled
 from robowb.base.processes import cores
 from robowb.methods.world_model import LeWM, WorldModel
+from robowb.methods.world_model.stable import their_tensors
 
 with warnings.catch_warnings(action="ignore"):
     from stable_worldmodel import PlanConfig
@@ -79,28 +80,11 @@ def peer_model(method: WorldModel, model: LeWM) -> Any:
         module.MLP(inputs, hidden, embedding, nn.BatchNorm1d)
         for inputs in (method.encoder_width, width)
     )
-    inner = predictor.transformer
-    parts = [
-        (projector, model.projector),
-        (actions, ours.action_encoder),
-        (head, ours.head),
-        (inner.input_proj, ours.lift),
-        (inner.cond_proj, ours.lift_action),
-        (inner.norm, ours.norm),
-    ]
-    for theirs, block in zip(inner.layers, ours.blocks, strict=True):
-        parts += [
-            (theirs.adaLN_modulation, block.modulation),
-            (theirs.attn, nn.Sequential(block.attention_norm, block.qkv, block.mix)),
-            (theirs.mlp, nn.Sequential(block.mlp_norm, block.up, block.down)),
-        ]
     peer = lewm.LeWM(Tokens(model.encoder), predictor, actions, projector, head)
     peer.to(ours.positions.dtype).eval()
-    for theirs, mine in parts:
-        tensors = (part.state_dict().values() for part in (theirs, mine))
-        for target, source in zip(*tensors, strict=True):
-            target.copy_(source.view_as(target))
-    predictor.pos_embedding.data = ours.positions.data[None]
+    # The encoder is ours itself, so only the rest is copied.
+    tensors = {k: v for k, v in their_tensors(model).items() if not k.startswith("encoder.")}
+    peer.load_state_dict(tensors | peer.encoder.state_dict(prefix="encoder."))
     if ours.positions.dtype == torch.float64:
         # The peer's action encoder rounds its input to float32, so its layers are used without it.
         peer.action_encoder = nn.Sequential(ours.action_encoder[0], actions.embed)

@@ -10,8 +10,6 @@ import tarfile
 from pathlib import Path
 from typing import IO
 
-import pyarrow
-
 from ..base.errors import BadInput
 from ..base.observing import note_opened
 from ..base.progress import Progress, shown, size_text
@@ -44,6 +42,9 @@ def _copy(source: IO[bytes], target: Path, archive: Path, file: IO[bytes]) -> No
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    # Imported here, because opening any dataset imports this module.
+    import pyarrow
+
     with archive.open("rb") as file, pyarrow.input_stream(file, compression="zstd") as stream:
         if not archive.name.lower().endswith(".tar.zst"):
             return _copy(stream, folder / archive.stem, archive, file)

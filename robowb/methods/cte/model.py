@@ -72,9 +72,9 @@ class TransitionEncoder(nn.Module):
         """The network's outputs for a batch of whole episodes."""
         latents = self.standardizer(batch["features"])
         controls = self.controls(batch["action"])
-        count = [sum(batch["lengths"])] if "lengths" in batch else []
+        count = sum(batch["lengths"]) if "lengths" in batch else None
         masks = batch["valid"], batch["action_valid"]
-        outputs: Outputs = self.network(latents, controls, *masks, *count)
+        outputs: Outputs = self.network(latents, controls, *masks, count)
         return outputs
 
     # Checking and converting inputs

@@ -223,7 +223,7 @@ def _player(
     shuffled: bool = False,
 ) -> Policy:
     actor = policy.actor((body or source).opened.name)
-    rows = source.rows_of(source.train)
+    rows = source.rows_of(source.train) if shuffled else None
     cameras = simulator_cameras(env, source.episodes.cameras, _CAMERA_CHOICE)
     task = policy._embodiment(source.opened.name).robot.task
 
@@ -234,7 +234,8 @@ def _player(
         elif task is not None and source.opened.entry.simulator:
             # Use the dataset's wording of its one task, which may differ from the simulator's.
             batch["task"] = [task] * len(batch["task"])
-        actions = actor(batch, delay, _recorded_pictures(source, rows, batch) if shuffled else None)
+        slow_images = None if rows is None else _recorded_pictures(source, rows, batch)
+        actions = actor(batch, delay, slow_images)
         if source.canonical and isinstance(env, Tabletop):
             return followed(env.body, batch["state"][:, -1], actions, source.fps or 0)
         return actions

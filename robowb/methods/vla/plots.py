@@ -18,7 +18,7 @@ from ...analysis.groups import Groups, probes_of
 from ...analysis.statistics import rate
 from ...base.display import COLOURS, GREY, Plot, Shown, legend, literal, panels, paragraph
 from .config import MOST_BODIES, SLOTS
-from .tables import NO_SIMULATOR, eval_groups
+from .tables import CONTROL_PREFIXES, NO_SIMULATOR, eval_groups
 from ...runs.rollouts import rollouts_at
 
 # %% ../../../nbs/methods/vla/plots.ipynb #d7e45348
@@ -120,12 +120,7 @@ def _bounds(found: Any) -> Any:
     return np.abs([value - low, high - value])
 
 # %% ../../../nbs/methods/vla/plots.ipynb #888a16e5
-_CONTROLS = [
-    ("told another object", "swapped_", "X"),
-    ("told another body", "other_body_", "s"),
-    ("shuffled pictures for the slow path", "shuffled_slow_", "D"),
-    ("random actions", "random_", "o"),
-]
+_MARKERS = dict(zip(CONTROL_PREFIXES, "XsDo", strict=True))
 _MARK: dict[str, Any] = {
     "color": "white",
     "markeredgecolor": "black",
@@ -155,14 +150,14 @@ def plot_success(groups: Groups) -> Plot | Shown:
             place, 100 * found.value, width, yerr=_bounds(found), color=_style(number)["color"]
         )
         played_too = {
-            words: (marker, control)
-            for words, prefix, marker in _CONTROLS
+            words: control
+            for words, prefix in CONTROL_PREFIXES.items()
             if (control := rate(group.runs, prefix + group.metric))
         }
         asides = np.linspace(-0.5, 0.5, len(played_too) + 2)[1:-1]
-        for aside, (words, (marker, control)) in zip(asides, played_too.items(), strict=True):
+        for aside, (words, control) in zip(asides, played_too.items(), strict=True):
             (controls[words],) = axis.plot(
-                place + 1.3 * width * aside, 100 * control.value, marker, **_MARK
+                place + 1.3 * width * aside, 100 * control.value, _MARKERS[words], **_MARK
             )
     for kind, axis in zip(kinds, axes, strict=True):
         axis.set_xticks(range(len(bodies)), [literal(own.replace(" (", "\n(")) for own in bodies])

@@ -322,9 +322,9 @@ class WorldModel(PresetMethod):
         facts: dict[str, Any] = {
             "widths": {name: len(own.center) for name, own in normalizers.items()}
         }
-        return facts | (
-            {"pretrained": content_digest(own.weights)} if (own := self._checkpoint) else {}
-        )
+        if self._checkpoint:
+            facts["pretrained"] = content_digest(self._checkpoint.weights)
+        return facts
 
     def _find_pairs(self) -> None:
         """Draw the start-goal pairs, keyed by `evaluation.final`. Their images load lazily."""
