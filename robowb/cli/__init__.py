@@ -89,7 +89,7 @@ def _add_collect(command: argparse.ArgumentParser) -> None:
         "set an option of the environment, such as -p body arm3, -p size 96 or -p cameras wrist",
     )
     for flag, value, meaning in [
-        ("policy", "NAME", "expert (the default, if there is one), explore, random, or a run"),
+        ("policy", "NAME", "expert (the default), humanlike, explore, random, or a run"),
         ("replay", "PATH", "in place of a policy, a dataset whose episodes are played again"),
         ("noise", "X", "the deviation of noise on each action, where 1 is half its range"),
         ("keep", "WHICH", "successes (the default for an expert, except in two_room) or all"),

@@ -531,7 +531,7 @@ class PresetMethod(Method):
 
     #: Fields whose values a dataset brings with it.
     data_fields: ClassVar[tuple[str, ...]] = ()
-    #: Fields that say how much to collect, which a dataset rules out.
+    #: Fields that say what to collect, which a dataset rules out.
     collection_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **config: Any) -> None:
@@ -540,7 +540,7 @@ class PresetMethod(Method):
         if data := getattr(self, "data", None):
             for name in filter(self.config.get, self.collection_fields):
                 raise BadInput(
-                    f"{name} says how much to collect, and data names a dataset. Give only one."
+                    f"{name} says what to collect, and data names a dataset. Give only one."
                 )
             self.data = lasting_path(data)
 

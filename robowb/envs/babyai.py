@@ -141,6 +141,14 @@ class _GivingUpBot(BabyAIBot):  # type: ignore[misc]
         return super()._breadth_first_search(*args, **kwargs)
 
 
+def _clauses_done(instruction: Any, is_done: bool = False) -> list[bool]:
+    """For each clause of a mission such as "A, then B and C", whether it is done."""
+    if not hasattr(instruction, "instr_a"):
+        return [is_done]
+    first = _clauses_done(instruction.instr_a, is_done or instruction.a_done == "success")
+    return first + _clauses_done(instruction.instr_b, is_done or instruction.b_done == "success")
+
+
 class Level(Simulator):
     """The `image` holds 7 × 7 cells of object, colour and state. The `state` is the direction."""
 
@@ -161,7 +169,7 @@ class Level(Simulator):
     def _begin(self, options: Mapping[str, Any]) -> None:
         self.inner = new_level(self._id, self.episode_seed)
         self.task = self.inner.mission
-        self.gave_up = False
+        self.gave_up = self._is_solved = False
         self._bot: _GivingUpBot | None = None
         self._advice: int | None = None
         self._taken: int | None = None
@@ -174,7 +182,8 @@ class Level(Simulator):
             self._views.clear()
         self._taken = None if action == self._advice else int(action)
         self._advice = None
-        return StepResult(float(reward), reward > 0, terminated, truncated)
+        self._is_solved = reward > 0
+        return StepResult(float(reward), self._is_solved, terminated, truncated)
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
         return {"state": np.array([self.inner.agent_dir])}
@@ -197,6 +206,10 @@ class Level(Simulator):
             except (AssertionError, DisappearedBoxError, TimeoutError):
                 self.gave_up = True
         return self.idle_action() if self._advice is None else self._advice
+
+    def stage(self) -> float:
+        """The share of the mission's clauses that are done."""
+        return 1.0 if self._is_solved else float(np.mean(_clauses_done(self.inner.instrs)))
 
     def idle_action(self) -> Any:
         """`done`, which changes nothing."""

@@ -106,6 +106,11 @@ class Beacon(World):
         velocity = unit(way) * np.minimum(1, _GAIN * length(way) / SPEED)[:, None]
         return np.asarray((velocity[:, None] * self.wiring).sum(2))
 
+    def stage(self) -> float:
+        """The share of the beacons that have been reached. Standing on the next counts as half."""
+        reached, held = self.state[2:4]
+        return float(reached + (held > 0) / 2) / self.goals
+
     def sense(self, states: Floats) -> dict[str, Floats]:
         """The robot's place."""
         return {"state": states[:, :2]}

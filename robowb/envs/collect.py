@@ -50,7 +50,7 @@ from .pool import Waiting, WorkerGroup, WorkerPool, own_cores
 from .recording import policy_digest, record_policy
 from .registry import explaining_keywords, is_shipped, simulator
 from .replays import Replays
-from .runner import ScriptedPolicy, Trial
+from .runner import DEMONSTRATORS, ScriptedPolicy, Trial
 from .simulator import Simulator
 from ..policy.policy import PolicyFunction, in_eval_mode
 from ..runs.rollouts import ERRORS
@@ -69,6 +69,7 @@ _COLUMNS = (
     "success",
     "seed",
     "sim_state",
+    "stage",
     "task_index",
     "ep_len",
     "ep_offset",
@@ -303,7 +304,7 @@ class Collection:
 # %% ../../nbs/envs/collect.ipynb #3c25555f
 # A fast simulator finishes fewer episodes than this before worker processes would have started.
 WORTH_WORKERS = 300
-SCRIPTS = ("expert", "explore", "random")
+SCRIPTS = (*DEMONSTRATORS, "explore", "random")
 
 
 def _policy_name(env: Simulator, policy: Any) -> str:
@@ -321,15 +322,15 @@ def _policy_name(env: Simulator, policy: Any) -> str:
 def _recipe(
     env: Simulator, policy: str, noise: Any, keep: Any, seed: Any, to: str, codec: str | None
 ) -> dict[str, Any]:
-    usual = (
-        {"noise": 0.0, "keep": "successes", **env.collecting}
-        if policy == "expert"
-        else {"noise": 0.0, "keep": "all"}
-    )
+    usual: dict[str, Any] = {
+        "noise": 0.0,
+        "keep": "successes" if policy in DEMONSTRATORS else "all",
+    }
+    usual |= env.collecting if policy == "expert" else {}
     noise = convert("noise", usual["noise"] if noise is None else noise, float)
     seed = convert("seed", seed, int)
     at_least(0, noise=noise, seed=seed)
-    if policy == "expert":
+    if policy in DEMONSTRATORS:
         env.require_expert()
     if codec and to == "hdf5":
         raise BadInput(
@@ -433,8 +434,9 @@ def collect(
         env: what `make_env` returns, or its name.
         episodes: how many to keep.
         out: a new folder. Without it they go into the cache.
-        policy: "expert", "explore", "random", or any policy that `roll_out` takes. By default the
-            expert, if there is one.
+        policy: "expert", "humanlike", "explore", "random", or any policy that `roll_out` takes.
+            By default the expert, if there is one. "humanlike" is the expert with pauses, other
+            speeds, correlated noise and retries, and also stores the task's true `stage`.
         replay: in place of a policy, a dataset of this simulator, whose episodes are played
             again in turn from their first states. With `noise`, each replay is another.
         label: also store what the expert would have done at each step, as `expert_action`. The

@@ -23,6 +23,7 @@ from .runner import Trial
 
 # %% ../../nbs/envs/episode_files.ipynb #b9186411
 _BLOSC = hdf5plugin.Blosc("lz4")
+_SCALARS = ("reward", "success", "stage")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class EpisodeFiles:
                     [row[key] for row in rows], types.get(key, np.float32)
                 )
                 file["proprio" if key == "state" else key] = (
-                    values if key in ("reward", "success") else values.reshape(len(rows), -1)
+                    values if key in _SCALARS else values.reshape(len(rows), -1)
                 )
             for number, (camera, picture) in enumerate(first.get("images", {}).items()):
                 file.create_dataset(

@@ -288,6 +288,10 @@ class PushT(Simulator):
             return self._action(walk_towards(goal[:2], *now))
         return self._action(push_towards(self.inner.goal_pose if goal is None else goal[2:], *now))
 
+    def stage(self) -> float:
+        """The share of its outline that the block covers."""
+        return float(self.inner._get_coverage())
+
     def replayable(self, episodes: Any) -> list[tuple[Mapping[str, Any], NDArray[Any]]]:
         """Actions become the points that they aimed at, so that a noisy replay keeps its way."""
         widths = [(5,), (7,), (11,)]

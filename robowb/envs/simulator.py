@@ -80,6 +80,9 @@ class Simulator(gymnasium.Env[Observation, Any]):
     #: How many different episodes the final evaluation has, if they are limited.
     final_episodes: ClassVar[int | None] = None
 
+    #: The action's dimensions that hold a state, as a gripper's does, and command no motion.
+    holding: ClassVar[tuple[int, ...]] = ()
+
     #: Columns of its published datasets that join several of its observation's vectors.
     published_columns: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -176,6 +179,15 @@ class Simulator(gymnasium.Env[Observation, Any]):
 
     def _expert(self) -> Any:
         raise NotImplementedError
+
+    def stage(self) -> float | None:
+        """How far the task has come, from 0 to 1, judged by the state and not by the time."""
+        return None
+
+    @property
+    def gesture_steps(self) -> int:
+        """The steps of one short movement, which set the rhythm of human-like demonstrations."""
+        return max(1, round(self.fps / 2))
 
     def replayable(self, episodes: Any) -> list[tuple[Mapping[str, Any], NDArray[Any]]]:
         """For each episode, its reset's options, and what `replayed` takes at each step."""

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['BASE', 'SLIDING_SPEED', 'TURNING_SPEED', 'BODIES', 'KINDS', 'SHAPES', 'COLOURS', 'OBJECTS', 'PADS', 'EDGE',
            'TOOL_RADIUS', 'OBJECT_RADIUS', 'PAD_RADIUS', 'SPECKS', 'WIDTH_WITHOUT_JOINTS', 'TOUCHING', 'REACHED',
-           'DELIVERED', 'RING', 'WIPED', 'HOLD_SECONDS', 'PHYSICS_RATE', 'GAIN', 'ORBIT', 'PUSHING_SPEED', 'SECONDS',
-           'WRIST_SPAN', 'TABLE', 'ARM', 'DUST', 'TOOL', 'ARM_RADIUS', 'SPECK_RADIUS', 'PALETTE', 'PALE', 'Body',
-           'Scene', 'new_state', 'instruction', 'advance', 'expert', 'Tabletop']
+           'DELIVERED', 'RING', 'WIPED', 'HOLD_SECONDS', 'PHYSICS_RATE', 'CLOSE', 'GAIN', 'ORBIT', 'PUSHING_SPEED',
+           'SECONDS', 'WRIST_SPAN', 'TABLE', 'ARM', 'DUST', 'TOOL', 'ARM_RADIUS', 'SPECK_RADIUS', 'PALETTE', 'PALE',
+           'Body', 'Scene', 'new_state', 'instruction', 'advance', 'stages', 'expert', 'Tabletop']
 
 # %% ../../nbs/envs/tabletop.ipynb #f0284961
 import functools
@@ -308,6 +308,25 @@ def advance(body: Body, states: Floats, actions: Floats) -> tuple[Floats, NDArra
     scene.held[:] = np.where(_goal_is_met(scene, tool), scene.held + 1, 0)
     return states, scene.held >= math.ceil(HOLD_SECONDS * body.fps)
 
+# %% ../../nbs/envs/tabletop.ipynb #8dde67e3
+CLOSE = 0.2
+
+
+def stages(body: Body, states: Floats) -> Floats:
+    """The stage of each state, from 0 to 1."""
+    scene = Scene(states)
+    tool = body.tool(scene.joints)
+    thing = scene.of_object(scene.places)
+    away = length(tool - thing)
+    pushing = (scene.lowered > 0) & (away < CLOSE)
+    shares = [
+        (away < CLOSE) / 2,
+        pushing * (1 + (length(thing - scene.of_pad(scene.pad_places)) < CLOSE)) / 3,
+        (away < RING[1]) * (1 + np.abs(scene.turned) // (np.pi / 2)) / 5,
+        1 - scene.of_pad(scene.dust).mean(1),
+    ]
+    return np.where(_goal_is_met(scene, tool), 1, np.choose(scene.kind.astype(int), shares))
+
 # %% ../../nbs/envs/tabletop.ipynb #245fac95
 GAIN = 6.0
 ORBIT = 0.15
@@ -388,7 +407,7 @@ def expert(body: Body, states: Floats) -> Floats:
         ]
     )
 
-# %% ../../nbs/envs/tabletop.ipynb #c2fbb8b9
+# %% ../../nbs/envs/tabletop.ipynb #36d8e5e9
 SECONDS = 10
 WRIST_SPAN = 0.5
 TABLE = (240, 240, 240)
@@ -406,6 +425,7 @@ class Tabletop(World):
 
     name = "tabletop"
     known_cameras: ClassVar = ("overhead", "wrist")
+    holding: ClassVar = (-1,)
 
     def __init__(
         self,
@@ -450,6 +470,10 @@ class Tabletop(World):
     def demonstrate(self, states: Floats) -> Floats:
         """The expert's actions."""
         return expert(self.body, states)
+
+    def stage(self) -> float:
+        """The share of the task's parts that are done."""
+        return float(stages(self.body, self.state[None])[0])
 
     def sense(self, states: Floats) -> dict[str, Floats]:
         """The robot's own state."""

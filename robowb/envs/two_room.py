@@ -109,6 +109,12 @@ class TwoRoom(World):
         )
         return unit(np.where(to_door[:, None], DOOR, target) - agent)
 
+    def stage(self) -> float:
+        """0 in the other room, a half in the target's, and 1 at the target."""
+        agent, target = np.split(self.state, 2)
+        is_same_room = (agent[0] < MIDDLE) == (target[0] < MIDDLE)
+        return 1.0 if length(agent - target) < NEAR else float(is_same_room) / 2
+
     def draw(self, states: Floats, camera: str, size: int) -> Picture:
         """Draw the agent as a red Gaussian. It is separable, so each axis is resized alone."""
         across, down = (

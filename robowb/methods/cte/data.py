@@ -30,8 +30,9 @@ from .networks import CONTROLS, STRIDE
 
 # %% ../../../nbs/methods/cte/data.ipynb #bf8de0b2
 def task_name(instruction: str, words: int = 0) -> str:
-    """An instruction, or its first words, without capitals, extra spaces or a full stop."""
-    return " ".join(instruction.casefold().strip().rstrip(".").split()[: words or None])
+    """An instruction, or its first `words` (if negative, its last), in a standard spelling."""
+    every = instruction.casefold().strip().rstrip(".").split()
+    return " ".join(every[:words] if words > 0 else every[words:])
 
 
 def task_ids(names: Sequence[str]) -> Ints:

@@ -29,7 +29,8 @@ from .codes import Clip
 from .data import PairedEpisodes
 from .losses import action_errors, episode_codes, progress
 from .model import EPISODES_AT_ONCE, TransitionEncoder
-from .networks import CONTROLS, window_ends
+from .networks import CONTROLS, STRIDE, window_ends
+from .stages import stage_errors
 
 # %% ../../../nbs/methods/cte/evaluate.ipynb #648f0482
 CANDIDATES = 64
@@ -116,6 +117,8 @@ def _batch_rows(
         "progress": progress(out.phase, valid)[valid],
         "share": place / (valid.sum(1) - 1).clamp(min=1)[owner],
         "frame_episode": batch["episode"][owner],
+        "frame_task": batch["task"][owner],
+        "frame_step": STRIDE * place,
         "window_episode": batch["episode"][which],
         "window_step": CONTROLS * number,
         "state": window_ends(out.state)[0][out.windows],
@@ -227,6 +230,11 @@ def retrieval_metrics(seen: Seen) -> tuple[dict[str, float], dict[str, Any]]:
         metrics["phase_error"], metrics["chance_phase_error"] = phase_errors(
             *(seen[name][rows] for name in ("phase", "share", "frame_episode"))
         )
+    if "stage" in seen:
+        frames = (
+            seen[name][rows] for name in ("stage", "frame_step", "frame_episode", "frame_task")
+        )
+        metrics |= stage_errors(cosines(seen["phase"][rows], seen["phase"][rows]), *frames)
     drawn["progress"] = [
         seen["progress"][seen["frame_episode"] == episode].astype(float).round(4)
         for episode in seen["episode"][:CURVES_SHOWN]

@@ -29,6 +29,7 @@ from ...engine.options import Options
 from ...engine.pretrained import weights_digest
 from ...envs.collect import collect, collected_in
 from ...envs.registry import simulator
+from ...envs.runner import DemonstratorName
 from robowb.methods.cte.data import (
     Controls,
     Convention,
@@ -51,6 +52,7 @@ from robowb.methods.cte.networks import (
     Stem,
     load_encoder,
 )
+from .stages import stage_column, true_stages
 
 # %% ../../../nbs/methods/cte/method.ipynb #cd78a6fe
 _EVERY_PRESET = {"seed": 42, "clip": 1.0}
@@ -91,17 +93,20 @@ class CTE(PresetMethod):
 
     presets: ClassVar = {name: _EVERY_PRESET | own for name, own in _PRESETS.items()}
     # The contract covers the data and the frame encoder's weights by their content.
-    outside_contract = ("preset", "data", "episodes", "encoder_weights")
-    collection_fields = ("episodes",)
+    outside_contract = ("preset", "data", "episodes", "encoder_weights", "stage_column")
+    collection_fields = ("episodes", "demonstrator", "env_options")
 
     preset: str = "cpu"
     data: str | None = None
     episodes: int | None = None
+    demonstrator: DemonstratorName | None = None
+    env_options: dict[str, Any] | None = None
     validation: float = 0.02
     camera: str | None = None
     action: list[str] | None = None
     action_convention: Convention = "bridge"
     task_words: int | None = None
+    stage_column: str | None = None
 
     encoder: EncoderName = "wan"
     encoder_weights: str | None = None
@@ -140,7 +145,8 @@ class CTE(PresetMethod):
         sizes = ("size", "width", "code_width", "layers", "heads")
         at_least(1, **{name: config[name] for name in sizes})
         at_least(2, episodes=self.episodes)
-        at_least(0, **{k: v for k, v in config.items() if isinstance(v, int | float)})
+        numbers = {k: v for k, v in config.items() if isinstance(v, int | float)}
+        at_least(0, **numbers | {"task_words": None})
         refuse_any(
             (
                 self.validation >= 1,
@@ -187,8 +193,9 @@ class CTE(PresetMethod):
             )
         path: Any = self.data
         if self.episodes:
-            env = simulator("tabletop", body="arm3", cameras=["overhead"], size=self.size)
-            path = collect(env, self.episodes).path
+            usual = {"body": "arm3", "cameras": [self.camera or "overhead"], "size": self.size}
+            env = simulator("tabletop", **usual | (self.env_options or {}))
+            path = collect(env, self.episodes, policy=self.demonstrator).path
         return with_one_camera(path, self.camera, state=[], action=self.action)
 
     def task_of(self, instruction: str) -> str:
@@ -207,6 +214,7 @@ class CTE(PresetMethod):
                 f"{shown(dataset.path)} has one episode, so none can be held out. Add more, or "
                 "hold nothing out and judge nothing: validation=0."
             )
+        self._stage_column = stage_column(dataset, self.stage_column)
         parts = dataset.usual_split(self.validation) if self.validation else (dataset,)
         self._statistics = parts[0].statistics("action")
         if self.action_convention == "bridge":
@@ -353,11 +361,15 @@ class CTE(PresetMethod):
         if evaluation.final:
             models["untrained"] = self.untrained_model(evaluation).eval()
         seen = probe_codes(models, self._held_out, self._train, evaluation)
+        if self._stage_column:
+            for own in seen.values():
+                own["stage"] = true_stages(own, self._held_out.whole.episodes, self._stage_column)
         metrics, drawn = retrieval_metrics(seen["trained"])
         found: dict[str, Any] = {"trained": drawn, "shortfalls": list(self._shortfalls.values())}
         if evaluation.final:
             new, found["untrained"] = retrieval_metrics(seen["untrained"])
-            compared = ("effect_top1", "task_top1", "task_precision", "phase_error", "action_error")
+            compared = ["effect_top1", "task_top1", "task_precision", "action_error"]
+            compared += ["phase_error", "stage_error"]
             metrics |= {f"untrained_{name}": new[name] for name in compared if name in new}
             episodes = self._held_out.whole.episodes
             found["examples"] = write_examples(seen["trained"], episodes, evaluation.media())

@@ -30,6 +30,7 @@ from .bpe import GAP, Vocabulary, end_to_end
 from robowb.methods.prise.config import (
     ADAPTING,
     AMOUNTS,
+    ARM_WORDS,
     TARGETS,
     NetworkConfig,
     Shapes,
@@ -48,7 +49,7 @@ from robowb.methods.prise.data import (
     widths_of,
 )
 from .evaluate import EvalEnv, action_errors, eval_env, success_metrics
-from .model import ARMS, ClonedHead, SkillPolicy
+from .model import ClonedHead, SkillPolicy
 from .networks import Skills
 from .pretraining import Pretrain, augmented_batch, fit_scalings
 from .tokenizer import encode_steps
@@ -189,8 +190,10 @@ class Adapt(PresetMethod):
     def __init__(self, **config: Any) -> None:
         super().__init__(**config)
         given = listed_names(self.arms, "arms")
-        check_names(given or [""], ARMS, "There is no arm")
-        self.arms = [arm for arm in ARMS if arm in given]
+        check_names(given or [""], ARM_WORDS, "There is no arm")
+        self.arms = [arm for arm in ARM_WORDS if arm in given]
+        if "held_codes" in given and "prise" not in given:
+            raise BadInput("held_codes holds a code as long as PRISE's tokens last. Add prise.")
         self.target_tasks = names_in(self.target_tasks)
         self.eval_tasks = names_in(self.eval_tasks)
         self.target_data = lasting_path(self.target_data)
@@ -255,8 +258,11 @@ class Adapt(PresetMethod):
     def _tokenise(self, source: Pretrained, design: NetworkConfig) -> list[dict[str, Any]]:
         """Give the samples their targets. Returns each policy's tokens: those that are targets."""
         steps = self._train
-        vocabularies = {"no_bpe": Vocabulary(design.codes)}
-        vocabularies |= {"prise": self._stored.vocabulary} if self._stored else {}
+        vocabularies = dict.fromkeys(["no_bpe", "held_codes"], Vocabulary(design.codes))
+        repeats = {}
+        if self._stored:
+            vocabularies["prise"] = self._stored.vocabulary
+            repeats["held_codes"] = round(self._stored.figures()["codes_per_token"])
         z, self._codes = encode_steps(self._skills, source.weights, steps)
         if not design.augments:
             # Rows beyond an episode's end are masked, so it does not matter which they get.
@@ -270,7 +276,7 @@ class Adapt(PresetMethod):
             for number, own in enumerate(tokens):
                 rows = (owner == number) & (targets != GAP)
                 classes, targets[rows] = np.unique(targets[rows], return_inverse=True)
-                own[arm] = [vocabularies[arm].tokens[token] for token in classes]
+                own[arm] = [vocabularies[arm].tokens[n] * repeats.get(arm, 1) for n in classes]
             steps.more[f"target_{arm}"] = torch.from_numpy(targets)
         return tokens
 
@@ -381,7 +387,8 @@ class Adapt(PresetMethod):
         """One head's terms, summed over its samples."""
         action = model.actions(batch["action"])
         if isinstance(head, ClonedHead):
-            guess = head.policy(head.observer(batch, 1)[:, 0])
+            z = batch["z"] if head.observer is None else head.observer(batch, 1)
+            guess = head.policy(z[:, 0])
             return {"loss_action": (guess - action[:, 0]).abs().mean(1).sum()}
         decoding = (model.skills.codebook, action, batch["action_valid"]) * self._finetunes
         entropy, hits, cost = head.losses(batch["z"], batch[f"target_{arm}"], *decoding)

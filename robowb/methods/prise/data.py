@@ -122,7 +122,12 @@ def _capped(task: TaskEpisodes, demos: int | None, seed: int) -> TaskEpisodes:
 
 
 def _collected(
-    names: Sequence[str], demos: int, seed: int, size: int | None, how: Mapping[str, Any]
+    names: Sequence[str],
+    demos: int,
+    seed: int,
+    size: int | None,
+    demonstrator: str | None,
+    how: Mapping[str, Any],
 ) -> list[TaskEpisodes]:
     drawn = {"cameras": how["cameras"], "size": size}
     options = {name: value for name, value in drawn.items() if value is not None}
@@ -134,7 +139,9 @@ def _collected(
     for env in envs:
         # Without images, a few episodes are done before workers have started.
         workers = 0 if not env.cameras and demos < 50 else None
-        made = collect(env, demos + HELD_OUT, seed=SEEDS_APART * seed, workers=workers)
+        made = collect(
+            env, demos + HELD_OUT, policy=demonstrator, seed=SEEDS_APART * seed, workers=workers
+        )
         dataset = open_dataset(made.path, **how)
         tasks.append(
             TaskEpisodes(_label(env.name), dataset, dataset.ids[:demos], dataset.ids[demos:])
@@ -148,9 +155,10 @@ def open_tasks(
     demos: int | None,
     seed: int,
     size: int | None = None,
+    demonstrator: str | None = None,
     **how: Any,
 ) -> list[TaskEpisodes]:
-    """The named tasks of `data`, or all. Without `data`, collect them from the experts.
+    """The named tasks of `data`, or all. Without `data`, collect them from the `demonstrator`.
 
     `how` has the `cameras`, `state` and `action` of `open_dataset`.
     """
@@ -158,7 +166,7 @@ def open_tasks(
     if twice := [name for name, count in collections.Counter(wanted).items() if count > 1]:
         raise BadInput(f"The task {twice[0]} is named twice. Name it once.")
     if not data:
-        return _collected(names or (), demos or 0, seed, size, how)
+        return _collected(names or (), demos or 0, seed, size, demonstrator, how)
     found = _in_data(data, how)
     check_names(wanted, found, f"{shown(data)} has no task")
     return [_capped(found[name], demos, seed) for name in wanted or found]

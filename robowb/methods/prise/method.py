@@ -115,9 +115,9 @@ class Stages:
         """A pre-training that is not trained again must be the one that the parameters describe."""
         manifest = run.manifest
         found = []
-        stored = manifest["method"]["config"] | {
-            name: manifest["options"][own] for name, own in _PREFIXED.items()
-        }
+        # A field that was added since that run has its default there.
+        stored = {name: getattr(Pretrain, name) for name in _FIRST} | manifest["method"]["config"]
+        stored |= {name: manifest["options"][own] for name, own in _PREFIXED.items()}
         asked = self._first.config | {
             name: read_options({own: self._given[name]})[own]
             for name, own in _PREFIXED.items()

@@ -20,9 +20,9 @@ from ...analysis.groups import group_runs, latest_probes
 from ...analysis.statistics import rate_among
 from ...base.display import COLOURS, Plot, Shown, legend, literal, panels, paragraph, video
 from .bpe import Vocabulary
+from .config import ARM_WORDS
 from .tables import NO_PRETRAINING, NO_SUCCESS, NO_VOCABULARY
 from robowb.methods.prise.vocabulary_store import (
-    ARM_WORDS,
     Lineage,
     VocabularyFile,
     adaptations,

@@ -21,6 +21,7 @@ from ...engine.dataloader import to_device
 from ...engine.loss_terms import Term, Total
 from ...engine.method import Evaluation, PresetMethod, Step
 from ...envs.collect import collected_in
+from ...envs.runner import DemonstratorName
 from robowb.methods.prise.config import (
     AMOUNTS,
     PRETRAINING,
@@ -86,12 +87,14 @@ class Pretrain(PresetMethod, NetworkConfig):
     presets: ClassVar = PRETRAINING
     # The contract has hashes of the data and the language model, so their paths may change.
     outside_contract = ("preset", "data", "language")
+    collection_fields = ("demonstrator",)
 
     preset: str = "cpu"
     data: str | None = None
     tasks: list[str] | None = None
     pretrain_demos: int | None = None
     data_seed: int = 0
+    demonstrator: DemonstratorName | None = None
     cameras: list[str] | None = None
     size: int | None = None
     state: list[str] | None = None
@@ -130,7 +133,7 @@ class Pretrain(PresetMethod, NetworkConfig):
         """Some tasks, with this method's cameras and columns."""
         cameras = [] if self.vision == "none" else self.cameras
         how = {"cameras": cameras, "state": self.state, "action": self.action}
-        return open_tasks(data, tasks, demos, seed, self.size, **how)
+        return open_tasks(data, tasks, demos, seed, self.size, self.demonstrator, **how)
 
     def _embedder(self) -> Embedder | None:
         return embedder(self.language) if self.language else None

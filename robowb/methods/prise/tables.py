@@ -24,7 +24,8 @@ from robowb.analysis.statistics import (
 )
 from ...base.display import Shown, paragraph, table
 from ...base.values import some
-from .vocabulary_store import ARM_WORDS, Adaptation, adaptations, lineages
+from .config import ARM_WORDS
+from .vocabulary_store import Adaptation, adaptations, lineages
 from ...runs.folder import RunFolder
 from ...runs.rates import Interval, mean_interval
 
@@ -71,8 +72,9 @@ def codes_table(runs: Sequence[RunFolder]) -> Shown:
 
 
 def vocabulary_table(runs: Sequence[RunFolder]) -> Shown:
-    """For each vocabulary: its size, its longest token, and the mean codes per token."""
-    headings = ("tokens", "longest", "codes for each token")
+    """For each vocabulary: its size, its tokens' lengths, and the share of them that mix codes."""
+    headings = ["tokens", "longest", "codes for each token"]
+    headings += ["share of merges that mix codes", "share of steps in those"]
     rows = [
         {"run": source.label, "vocabulary": name}
         | dict(zip(headings, stored.figures().values(), strict=True))
