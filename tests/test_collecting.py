@@ -181,3 +181,33 @@ def test_absolute_pusht_actions_are_replayed_as_relative_ones():
     np.testing.assert_allclose(replayed[0].state, recorded[0].state, atol=1e-2)
     with pytest.raises(robowb.BadInput, match="A state of two_room is 4"):
         robowb.collect("two_room", 1, replay=recorded)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["two_room", "tabletop", "beacon", "pusht", "metaworld/drawer-close", "babyai/GoToLocal"],
+)
+def test_humanlike_demonstrations_take_longer_and_store_the_stage(name):
+    env = robowb.make_env(name, **{} if name.startswith("babyai") else {"cameras": []})
+    expert, people = (
+        robowb.collect(env, 4, policy=policy, noise=0, keep="successes", workers=0)
+        for policy in ("expert", "humanlike")
+    )
+    assert people.lengths.sum() > 1.15 * expert.lengths.sum() and people.check().ok
+    for episode in people:
+        stage = episode["stage"].ravel()
+        assert episode["success"][-1] and 0 <= stage[0] < 0.95 < stage[-1] <= 1
+
+
+def test_a_humanlike_episode_depends_on_its_seed_alone_and_can_be_labelled():
+    env = robowb.make_env("tabletop", size=32, tasks=["sweep"])
+    together = robowb.collect(env, 3, policy="humanlike", keep="all", label=True)
+    alone = robowb.collect(env, 1, "set", policy="humanlike", keep="all", seed=2, to="lerobot")
+    assert_replays(env, alone)
+    for column in ("/action", "stage"):
+        assert np.array_equal(together[2][column][:-1].ravel(), alone[0][column].ravel())
+
+    episode = together[0]
+    for state, label in zip(episode["sim_state"], episode["expert_action"][:-1], strict=False):
+        env.reset(options={"state": state})
+        assert np.array_equal(env.expert_action(), label)

@@ -290,3 +290,18 @@ def test_runs_that_differ_in_very_much_are_labelled_by_their_folders(lamps):
 @pytest.mark.exhaustive
 def test_a_step_never_waits_for_the_device():
     assert places_that_wait("cte", "CTE", {"preset": "smoke"}) == []
+
+
+def test_humanlike_pushes_are_judged_by_their_pad_and_their_true_stage():
+    pushes = {"demonstrator": "humanlike", "env_options": {"body": "arm2", "tasks": ["push"]}}
+    run = fit(**pushes, camera="wrist", task_words=-2, episodes=40)
+    metrics = run.result["metrics"]
+    assert run.manifest["samples"]["train"]["tasks"] == 5
+    assert 0 < metrics["untrained_stage_error"] < metrics["chance_stage_error"] < 1
+    assert f"{metrics['clock_stage_error']:.3f}" in tables.stage_table(group_runs([run])).text
+
+    # Where the truth is the time itself, the clock wins.
+    timed = run.evaluate(stage_column="step_idx")
+    assert timed["clock_stage_error"] < timed["stage_error"]
+    with pytest.raises(robowb.BadInput, match="Did you mean 'stage'"):
+        fit(**pushes, episodes=40, camera="wrist", stage_column="stge")

@@ -152,8 +152,12 @@ def test_windows_train_on_a_gpu(launcher):
 
 @pytest.mark.parametrize(
     "config",
-    [{}, {"encoder": "vit", "patch": 8, "encoder_heads": 2, "encoder_layers": 1}],
-    ids=["conv", "vit"],
+    [
+        {},
+        {"encoder": "keypoints", "optimizer": "muon"},
+        {"encoder": "vit", "patch": 8, "encoder_heads": 2, "encoder_layers": 1},
+    ],
+    ids=["conv", "keypoints", "vit"],
 )
 def test_the_world_model_trains_in_bf16_and_plans_on_a_gpu_as_on_the_cpu(config):
     method = WorldModel(preset="smoke", **config)

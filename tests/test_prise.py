@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from commands import cli, files_of, weights_of
 from demonstrations import three_tasks
 
@@ -173,3 +174,25 @@ def test_the_command_stopped_in_stage_1_resumes_to_a_report():
     assert "PRISE minus no BPE" in page and page.count("data:image/png") >= 6
     (stored,) = run.path.glob("stages/pretraining/vocabularies/*/*.json")
     assert page.count("data:video/mp4") == len(json.loads(stored.read_text())["clips"])
+
+
+def test_the_controls_hold_a_code_for_a_tokens_length_and_clone_on_the_frozen_encoder():
+    arms = ["prise", "bc_encoder", "held_codes"]
+    given = {"arms": arms, "demonstrator": "humanlike", "target_tasks": ["drawer-close"]}
+    first, run = stages(**given, tasks=["reach"], pretrain_demos=4, eval_episodes=2)
+    metrics, model = run.result["metrics"], run.load()
+    assert {"lead_over_bc_encoder", "lead_over_held_codes", "mixed_tokens"} <= metrics.keys()
+    assert "stage" in robowb.open_dataset(run.manifest["datasets"][0]["path"]).columns
+
+    held = model.head(arm="held_codes").tokens
+    assert (length := round(metrics["codes_per_token"])) > 1
+    assert held == [token[:1] * length for token in held]
+
+    cloned = model.head(arm="bc_encoder")
+    observer = model.observer(cloned).state_dict()
+    torch.testing.assert_close(observer, first.load().observer.state_dict(), atol=0, rtol=0)
+    assert not cloned.policy[0].weight.equal(run.load(0).head(arm="bc_encoder").policy[0].weight)
+    assert "PRISE minus held codes" in tables.success_table([run]).text
+
+    with pytest.raises(robowb.BadInput, match="Add prise"):
+        stages(arms=["held_codes"])

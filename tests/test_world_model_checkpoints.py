@@ -120,7 +120,9 @@ def untrained(rooms, cls=WorldModel, **config):
     return scrambled(method.build_model()).eval()
 
 
-@pytest.mark.parametrize("config", [{}, {"encoder": "vit", "patch": 8, "encoder_heads": 2}])
+@pytest.mark.parametrize(
+    "config", [{}, {"encoder": "keypoints"}, {"encoder": "vit", "patch": 8, "encoder_heads": 2}]
+)
 def test_ours_loads_in_stable_worldmodel_and_here(rooms, config):
     ours = untrained(rooms, **config)
     assert_alike(ours, loaded_by_them(folder := ours.save_pretrained("ours")), rooms)

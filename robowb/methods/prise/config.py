@@ -176,7 +176,7 @@ ADAPTING: Presets = {
     "cpu": _ON_CPU,
     "cpu_long": _ON_CPU,
     "humanlike": _SMALL
-    | {"steps": 600, "shards": 1, "eval_every": 0, "eval_episodes": 30, "arms": list(ARM_WORDS)},
+    | {"steps": 600, "shards": 1, "eval_every": 0, "eval_episodes": 20, "arms": list(ARM_WORDS)},
     "reference": _ON_GPUS,
     "metaworld": _ON_GPUS,
 }

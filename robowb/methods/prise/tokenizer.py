@@ -248,9 +248,9 @@ def learn_vocabulary(
             file, record | {"clips": _write_clips(VocabularyFile(file, record), method, clips)}
         ).write()
     stored = source.vocabulary(limits)
-    size, longest, mean = stored.figures().values()
+    size, longest, mean, mixed, _ = stored.figures().values()
     note(
         f"The vocabulary {shown(file)} has {size} tokens. The longest has {longest} codes, and "
-        f"those of the corpus have {mean:.2f} on average."
+        f"those of the corpus have {mean:.2f} on average. Of the merges, {mixed:.0%} mix codes."
     )
     return stored.vocabulary

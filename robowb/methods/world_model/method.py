@@ -27,6 +27,7 @@ from ...data.windows import Windows
 from ...engine.buffers import eval_mode
 from ...engine.loss_terms import Gather, Term
 from ...engine.method import Evaluation, PresetMethod, Step
+from ...engine.muon import Muon, hidden_matrices
 from ...envs.collect import collected_in
 from ...envs.registry import simulator
 from robowb.methods.world_model.data import (
@@ -151,7 +152,7 @@ class WorldModel(PresetMethod):
     frameskip: int = 5
     history: int = 3
 
-    encoder: Literal["vit", "conv"] = "vit"
+    encoder: Literal["vit", "conv", "keypoints"] = "vit"
     encoder_width: int = 192
     encoder_layers: int = 12
     encoder_heads: int = 3
@@ -167,6 +168,7 @@ class WorldModel(PresetMethod):
 
     sigreg_weight: float = 0.09
     directions: int = 1024
+    optimizer: Literal["adamw", "muon"] = "adamw"
     weight_decay: float = 1e-3
     epochs: int | None = None
 
@@ -242,7 +244,7 @@ class WorldModel(PresetMethod):
                 f"{divisors(self.encoder_width)}.",
             ),
             (
-                not vit and not self.size >> self.encoder_layers,
+                not vit and self.size >> self.encoder_layers < 1 + (self.encoder == "keypoints"),
                 f"{self.encoder_layers} convolutions halve {self.size} pixels to nothing. Lower "
                 "encoder_layers, or raise size.",
             ),
@@ -379,7 +381,7 @@ class WorldModel(PresetMethod):
         shape = self.size, self.encoder_width, self.encoder_layers
         if self.encoder == "vit":
             return VisionTransformer(*shape, self.encoder_heads, self.patch)
-        return convolutions(*shape)
+        return convolutions(*shape, keypoints=self.encoder == "keypoints")
 
     def build_projector(self) -> nn.Module:
         """From the encoder's output to `(n, embedding_width)`."""
@@ -434,9 +436,10 @@ class WorldModel(PresetMethod):
         return super(WorldModel, anew).untrained_model(evaluation)
 
     def build_optimizer(self, model: LeWM, lr: float) -> torch.optim.AdamW:
-        return torch.optim.AdamW(
-            model.parameters(), lr=lr, weight_decay=self.weight_decay, fused=True
-        )
+        adamw: dict[str, Any] = {"lr": lr, "weight_decay": self.weight_decay, "fused": True}
+        if self.optimizer == "muon":
+            return Muon(model.parameters(), hidden_matrices(model), **adamw)
+        return torch.optim.AdamW(model.parameters(), **adamw)
 
     def loss(self, model: LeWM, batch: dict[str, Any], step: Step) -> dict[str, Term | Gather]:
         embeddings, predicted = model(*batch["images"].values(), batch["action"])

@@ -99,9 +99,9 @@ class LeWM(nn.Module):
 
     def embed(self, frames: Tensor) -> Tensor:
         """From `(..., 3, size, size)` uint8 images on the model's device to `(..., D)`."""
-        pixels = (
-            frames.reshape(-1, *frames.shape[-3:]).to(self.pixel_mean) / 255 - self.pixel_mean
-        ) / self.pixel_deviation
+        # On the CPU, convolutions are about a third faster with the channels last.
+        flat = frames.reshape(-1, *frames.shape[-3:]).contiguous(memory_format=torch.channels_last)
+        pixels = (flat.to(self.pixel_mean) / 255 - self.pixel_mean) / self.pixel_deviation
         embeddings: Tensor = self.projector(self.encoder(pixels))
         return embeddings.view(*frames.shape[:-3], -1)
 

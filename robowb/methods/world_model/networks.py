@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from ...base.errors import BadInput
 from ...base.imports import explain_missing_extras
+from ...engine.keypoints import SpatialSoftmax
 
 # %% ../../../nbs/methods/world_model/networks.ipynb #a3fe9210
 def transformers_vit() -> tuple[Any, Any]:
@@ -46,15 +47,22 @@ class VisionTransformer(nn.Module):
         return tokens[:, 0]
 
 
-def convolutions(size: int, width: int, layers: int) -> nn.Sequential:
-    """Each layer halves the image. The first has `width / 4` channels, the others `width / 2`."""
+def convolutions(size: int, width: int, layers: int, keypoints: bool = False) -> nn.Sequential:
+    """Each layer halves the image. The first has `width / 4` channels, the others `width / 2`.
+
+    The last maps are flattened, or with `keypoints` reduced to `width / 2` positions.
+    """
     channels = [3, width // 4, *[width // 2] * (layers - 1)]
     stack = nn.Sequential()
     for before, after in itertools.pairwise(channels):
         stack.extend([nn.Conv2d(before, after, 4, stride=2, padding=1), nn.GELU()])
-    return stack.extend(
-        [nn.Flatten(), nn.Linear(channels[-1] * (size >> layers) ** 2, width), nn.LayerNorm(width)]
-    )
+    if keypoints:
+        stack.extend([nn.Conv2d(channels[-1], width // 2, 1), SpatialSoftmax()])
+        features = width // 2 * 2
+    else:
+        stack.append(nn.Flatten())
+        features = channels[-1] * (size >> layers) ** 2
+    return stack.extend([nn.Linear(features, width), nn.LayerNorm(width)])
 
 
 class Projector(nn.Sequential):

@@ -23,6 +23,7 @@ from ...base.progress import shown
 from ...base.settings import is_hub_id
 from ...base.values import some
 from ...data.convert import check_place, staged
+from ...engine.keypoints import SpatialSoftmax
 from ...engine.pretrained import quietly
 from robowb.methods.world_model.networks import (
     Projector,
@@ -79,9 +80,9 @@ _CONV = "robowb.methods.world_model.stable.ConvEncoder"
 class ConvEncoder(nn.Module):
     """The convolutional encoder, which answers as stable-worldmodel expects a ViT to."""
 
-    def __init__(self, size: int, width: int, layers: int) -> None:
+    def __init__(self, size: int, width: int, layers: int, keypoints: bool = False) -> None:
         super().__init__()
-        self.layers = convolutions(size, width, layers)
+        self.layers = convolutions(size, width, layers, keypoints)
 
     def forward(self, pixels: Tensor, interpolate_pos_encoding: bool = False) -> Any:
         return types.SimpleNamespace(last_hidden_state=self.layers(pixels)[:, None])
@@ -93,9 +94,10 @@ def _encoder_config(model: Any) -> dict[str, Any]:
         sizes = {n: getattr(encoder.vit.config, n) for n in (*names, "image_size", "patch_size")}
         config = {"_target_": "transformers.ViTConfig", **sizes}
         return {"_target_": "transformers.ViTModel", "config": config, "add_pooling_layer": False}
-    layers = sum(isinstance(own, nn.Conv2d) for own in encoder.modules())
+    layers = sum(isinstance(own, nn.GELU) for own in encoder.modules())
+    keypoints = any(isinstance(own, SpatialSoftmax) for own in encoder.modules())
     sizes = {"size": model.size, "width": model.projector[0].in_features, "layers": layers}
-    return {"_target_": _CONV, **sizes}
+    return {"_target_": _CONV, **sizes, "keypoints": keypoints}
 
 
 def _mlp_config(layers: Any) -> dict[str, Any]:
@@ -186,7 +188,11 @@ _VIT_NAMES = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 def _encoder_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     if config["_target_"] == _CONV:
         sizes = {"encoder_width": config["width"], "encoder_layers": config["layers"]}
-        return {"encoder": "conv", "size": config["size"], **sizes}
+        return {
+            "encoder": "keypoints" if config.get("keypoints") else "conv",
+            "size": config["size"],
+            **sizes,
+        }
     named = _VIT_SIZES.get(config.get("size", ""), ())
     vit = dict(zip(_VIT_NAMES, named, strict=False)) | dict(config.get("config", config))
     sizes = {"size": vit["image_size"], "patch": vit["patch_size"]}

@@ -1,0 +1,16 @@
+# Does a policy do better if it also gets the phase code? First run cte_pusht_sweep.yaml, as it says.
+#   robowb sweep papermill_runs/cte_policy_sweep.yaml
+notebook: cte_policy.py
+parameters:
+  data: people_pusht
+  encoders: cte_pusht
+  angles: [4]
+  relative: [0, 1]
+  execute: 4
+  steps: 6000
+  eval_every: 0
+  eval_episodes: 100
+grid:
+  codes: [none, untrained, trained]
+  seed: [42, 43, 44]
+metric: mean_max_reward
