@@ -3,7 +3,7 @@
 notebook: cte_policy.py
 parameters:
   data: people_pusht
-  encoders: cte_pusht
+  cte: cte_pusht/phase_weight=0.1,seed=42
   angles: [4]
   relative: [0, 1]
   execute: 4

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from commands import cli, curves_of, places_that_wait, weights_of
+from commands import ROOT, cli, curves_of, places_that_wait, weights_of
 
 import robowb
 from nbs.examples import example
@@ -301,7 +302,20 @@ def test_humanlike_pushes_are_judged_by_their_pad_and_their_true_stage():
     assert f"{metrics['clock_stage_error']:.3f}" in tables.stage_table(group_runs([run])).text
 
     # Where the truth is the time itself, the clock wins.
-    timed = run.evaluate(stage_column="step_idx")
+    timed = run.evaluate(stage_column="step_idx")["metrics"]
     assert timed["clock_stage_error"] < timed["stage_error"]
     with pytest.raises(robowb.BadInput, match="Did you mean 'stage'"):
         fit(**pushes, episodes=40, camera="wrist", stage_column="stge")
+
+
+def test_a_policy_gets_the_same_codes_in_closed_loop_as_in_training():
+    experiment = runpy.run_path(ROOT / "papermill_runs/cte_policy.py")
+    episodes = robowb.collect(robowb.make_env("pusht", max_steps=18), 4, keep="all", workers=0)
+    run = fit(data=str(episodes.path), validation=0)
+    for codes, step in [("trained", None), ("untrained", 0)]:
+        method = experiment["CodePolicy"](cte=str(run.path), codes=codes)
+        episode = method.edit_data(episodes)[1]
+        env = experiment["CodedPushT"](run.load(step))
+        seen = [env.reset(seed=1)[0], *(env.step(action)[0] for action in episode.action[:-1])]
+        np.testing.assert_allclose([own["state"] for own in seen], episode.state, atol=1e-4)
+        assert episode.state.shape == (19, 5 + 8) and episode.state[:, 5:].std(0).max() > 0.01

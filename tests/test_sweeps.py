@@ -173,6 +173,7 @@ def test_each_method_has_a_sweep_that_it_accepts():
     from robowb.jobs.notebooks import shipped
 
     files = {name: name for name in shipped("train")} | {"vla_staleness": "vla"}
+    files |= {"prise_skills": "prise", "cte_stages": "cte"}
     for file, name in files.items():
         grid = make_grid(read_spec(ROOT / f"papermill_runs/{file}_sweep.yaml"), {})
         each = [grid.fixed | point for point in grid.points]
