@@ -153,8 +153,7 @@ def stage_table(groups: Groups) -> Shown:
     if not rows:
         return paragraph("No true stage is known. Human-like demonstrations and replays have one.")
     return table(rows) + paragraph(
-        "The mean gap in the true stage between matched moments: lower is better. Brackets hold "
-        "95% intervals over seeds, where there are several."
+        "Stage errors, where lower is better. With several seeds, brackets hold 95% intervals."
     )
 
 

@@ -226,7 +226,11 @@ class WorldModel(PresetMethod):
                 f"validation is {self.validation}, but must be a share between 0 and 1, such as "
                 "0.1.",
             ),
-            (self.replays and not self.data, "replays plays a dataset again. Name it as data."),
+            (
+                self.replays and not self.data,
+                f"replays is {self.replays}, which needs demonstrations to replay. Name them as "
+                "data, as in -p data pusht.zip.",
+            ),
             (self.dropout >= 1, f"dropout is {self.dropout}, but must be below 1."),
             (
                 (self.execute or 1) > self.horizon,
