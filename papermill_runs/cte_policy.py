@@ -14,9 +14,9 @@ import robowb
 from robowb.data.episodes import Episode
 from robowb.envs.pusht import PushT
 from robowb.envs.simulator import StepResult, unbounded
-from robowb.methods.cte import TransitionEncoder
+from robowb.methods.cte.model import TransitionEncoder
 from robowb.methods.cte.networks import STRIDE
-from robowb.methods.imitation import Imitation
+from robowb.methods.imitation.method import Imitation
 
 STATE_WIDTH = 5
 

@@ -7,7 +7,8 @@ parameters:
   angles: [4]
   relative: [0, 1]
   execute: 4
-  steps: 6000
+  steps: 4000
+  precision: bf16
   eval_every: 0
   eval_episodes: 100
 grid:
