@@ -44,6 +44,7 @@ def test_the_sweep_finds_the_gap_exports_its_figure_and_repeats_its_run():
     assert float(outputs("out.ipynb", "largest difference")[0].text.split()[-1]) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_the_visuomotor_policy_learns_and_acts_in_a_new_process_and_in_lerobot(monkeypatch):
     smaller = ["-p", "episodes", 100, "-p", "eval_episodes", 30, "-p", "steps", 300]
     cli("run", "tutorials/visuomotor_policy", "--out", "run", "-p", "threads", 1, *smaller)

@@ -151,6 +151,7 @@ def test_without_sigreg_it_collapses_and_says_so(capsys):
     assert "sigreg_weight is 0" in tables.embedding_table(tables.by_setting([run])).text
 
 
+@pytest.mark.exhaustive
 def test_the_reference_has_the_published_size_takes_steps_and_plans():
     with example([21, 21, 21]) as path:
         method = WorldModel(preset="reference", data=path, candidates=4, iterations=1, elites=2)
