@@ -275,6 +275,8 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     nodes          1; machines that share the `nproc` processes, through `robowb join`
     device         "auto", "cpu" or "cuda"; `devices` lists the GPUs to use
     threads        torch threads in each process; `workers` (0) loader processes for each
+    fsdp           False; True divides weights, gradients and optimiser state among the ranks
+    activation_checkpointing   False; True computes each layer again in the backward pass
     compile        False; True trains through torch.compile
     profile        False; True saves a profiler's trace of five steps in the run's profile/
     launcher       "auto", "kernel" or "torchrun"

@@ -156,4 +156,5 @@ def diverged(learner: Learner, update: Update) -> Diverged:
     replay.hook = learner.method.gradients
     replay.buffers.originals = replay.buffers.installed()
     batch = learner.batches()[update.step.number]
-    return Diverged(name_the_cause(replay, batch, update.stats))
+    with learner.whole():
+        return Diverged(name_the_cause(replay, batch, update.stats))

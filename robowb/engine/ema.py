@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from .sharded_tensors import own_rows, sharded_like
+
 # %% ../../nbs/engine/ema.ipynb #ec5dcd9e
 def _widened(weight: Tensor) -> Tensor:
     """A copy in at least float32. In 16 bits, a thousandth of a change would round to nothing."""
@@ -34,25 +36,26 @@ class Ema:
         for name, weight in self._weights.items():
             if weight.requires_grad and name not in self._averages:
                 self._averages[name] = _widened(weight)
-        averages = list(self._averages.values())
-        weights = [self._weights[name].to(own.dtype) for name, own in self._averages.items()]
+        averages = [own_rows(own) for own in self._averages.values()]
+        weights = [own_rows(self._weights[k]).to(own.dtype) for k, own in self._averages.items()]
         torch._foreach_lerp_(averages, weights, 1 - min(self._decay, (1 + step) / (10 + step)))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Within this block, the model has the averages as its weights."""
-        trained = {name: self._weights[name].data for name in self._averages}
+        weights = {name: own_rows(self._weights[name]) for name in self._averages}
+        trained = {name: weight.data for name, weight in weights.items()}
         try:
             for name, average in self._averages.items():
-                self._weights[name].data = average.to(trained[name].dtype)
+                weights[name].data = own_rows(average).to(trained[name].dtype)
             yield
         finally:
             for name, data in trained.items():
-                self._weights[name].data = data
+                weights[name].data = data
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """What resuming needs beside the averaged model."""
-        weights = {name: self._weights[name].data for name in self._averages}
+        weights = {name: self._weights[name].detach() for name in self._averages}
         rounded = {k: v for k, v in self._averages.items() if v.dtype != weights[k].dtype}
         return {"weights": weights, "averages": rounded} if weights else {}
 
@@ -61,7 +64,9 @@ class Ema:
         """Take the averages from a model that has just been loaded, and give it its own weights."""
         weights = dict(model.named_parameters())
         for name, trained in state["weights"].items():
+            weight = weights[name]
             if self._decay:
-                self._averages[name] = _widened(weights[name])
-                self._averages[name].copy_(state["averages"].get(name, weights[name]))
-            weights[name].copy_(trained)
+                self._averages[name] = _widened(weight)
+                if name in state["averages"]:
+                    self._averages[name].copy_(sharded_like(state["averages"][name], weight))
+            weight.copy_(sharded_like(trained, weight))

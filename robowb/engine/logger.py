@@ -30,6 +30,7 @@ from .method import Method, has_policy
 from .method_data import batch_scales
 from .method_state import MethodState
 from .options import LaunchSpec
+from .sharded_tensors import fetch
 from .step import Learner, Update
 from ..runs.checkpoints import keep_newest
 from ..runs.folder import RUN_FORMAT, RunFolder, write_status
@@ -130,7 +131,7 @@ class RunLogger:
                 log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
 
     def begin(self, step: int) -> None:
-        """Record the start, and save a new run's untrained weights."""
+        """Record the start of a launch."""
         learner = self.learner
         device = self.learner.ranks.device
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
@@ -138,7 +139,6 @@ class RunLogger:
         started = {"event": "start", "nproc": learner.ranks.size, "device": gpu or "cpu"}
         self.rows(step, ("event", started | {"launcher": learner.options.launcher}))
         self.status(step, "training")
-        self.save(step)
 
     def status(self, step: int, phase: str) -> None:
         """Write the run's current step and phase to `status.json`."""
@@ -205,6 +205,8 @@ class RunLogger:
                 learner.model, learner.optimizer, about, self.saver.spare(), learner.ema
             )
             snapshot.add_method_state(self._state_at[1])
+        if names := {id(tensor): name for name, tensor in snapshot.sharded.items()}:
+            snapshot.read = lambda own: fetch(learner.ranks, names.get(id(own), ""), own)
         return snapshot
 
     def wait_for_saver(self) -> None:
@@ -217,18 +219,21 @@ class RunLogger:
         """Begin to write this step's checkpoint."""
         if step != self.saver.step:
             self.wait_for_saver()
-            self.saver.save(self._snapshot(step))
+            snapshot = self._snapshot(step)
+            with self.learner.timer.on("saving"):
+                self.saver.save(snapshot)
 
     @contextlib.contextmanager
     def saving_on(self, stop: StopRequest, step: int) -> Iterator[None]:
         """If a stop comes within this block, save the state from before it, without delay.
 
-        An evaluation may be deep in a simulator, or have swapped the weights for a while.
+        An evaluation may be deep in a simulator, or have swapped the weights for a while. Under
+        `fsdp` a save needs every rank, so it waits until they have left the block.
         """
         snapshot = None if step == self.saver.step else self._snapshot(step)
 
         def look() -> None:
-            if snapshot and stop.reason:
+            if snapshot and stop.reason and not self.learner.sharded:
                 self.saver.save(snapshot)
 
         try:
@@ -286,7 +291,7 @@ class RunLogger:
         }
         if overlap := learner.data.overlap():
             result["validation_overlap"] = overlap
-        with learner.ema.applied(), eval_mode(learner.model), observing(self.inputs.evaluation):
+        with eval_mode(learner.model), observing(self.inputs.evaluation):
             own = learner.method.result_fields(learner.model, RunFolder(self.path), result)
         self.inputs.finish()
         write_json(self.path / "result.json", conceal(own) | result)

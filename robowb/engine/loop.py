@@ -19,7 +19,7 @@ from ..base.heartbeat import RankPhase
 from ..base.observing import Observed, observing
 from ..base.progress import note
 from ..base.signals import Abandoned, StopRequest
-from .checkpoint import load_state, saved_method_state
+from .checkpoint import Snapshot, load_state, saved_method_state
 from .dataloader import Batch
 from .divergence import Diverged, diverged
 from robowb.engine.evaluation import (
@@ -36,6 +36,7 @@ from .method import Method, has_policy, overrides
 from .method_state import MethodState
 from .options import LaunchSpec
 from .pretrained import loading_beside_data, take_weights
+from .sharded_tensors import own_rows, serve
 from .step import Learner, Update
 from .timer import profiling
 from .user_code import is_users_class
@@ -133,14 +134,14 @@ class Loop:
                         if update.stop:
                             # Caught by `_stop_or_failure_recorded`, which marks the run as stopped.
                             raise Abandoned(update.stop)
-                if self.logger:
-                    self.logger.log(self.done)
-                    self.logger.save(self.done)
+                self._log()
+                self._save()
                 if self.spec.trial:
                     self._end_trial()
                 results = self._evaluate(final=True, competes=not self._how_it_diverged)
-            if self.logger:
-                self.logger.finish(self.done, *results, self._how_it_diverged)
+            with learner.as_evaluated(overrides(learner.method, "result_fields")):
+                if self.logger:
+                    self.logger.finish(self.done, *results, self._how_it_diverged)
 
     # After each update
 
@@ -175,12 +176,30 @@ class Loop:
             raise diverged(self.learner, self._unread[0])
         if self.logger:
             self.logger.reached(self.done)
-            if log:
+        if log:
+            self._log()
+        # Only rank 0 knows when `save_minutes` are over. If it finds a non-finite update here,
+        # it skips the save, and raises the error at the next step at which all ranks read.
+        if self.logger and not save:
+            save = self._unsaved_too_long(self.logger) and self._read_updates()
+        self._save(save)
+
+    def _log(self) -> None:
+        """Write the `train` row. Under `fsdp`, the method's diagnostics need every rank."""
+        sharded = self.learner.sharded
+        gathers = overrides(self.learner.method, "diagnostics")
+        with sharded.whole(after_update=True) if sharded and gathers else contextlib.nullcontext():
+            if self.logger:
                 self.logger.log(self.done)
-            # Only rank 0 knows when `save_minutes` are over. If it finds a non-finite update here,
-            # it skips the save, and raises the error at the next step at which all ranks read.
-            if save or (self._unsaved_too_long(self.logger) and self._read_updates()):
-                self.logger.save(self.done)
+
+    def _save(self, wanted: bool = True) -> None:
+        """Save this step, if rank 0 wants to. Under `fsdp`, the others send it their rows."""
+        learner = self.learner
+        if self.logger and wanted:
+            self.logger.save(self.done)
+        if learner.sharded:
+            state = learner.model, learner.optimizer
+            serve(learner.ranks, lambda: Snapshot.of(*state, {}, ema=learner.ema).sharded)
 
     def _read_updates(self) -> bool:
         """Read and log the queued updates, which syncs a GPU. False if one is not finite."""
@@ -209,7 +228,7 @@ class Loop:
     def _rehearse(self) -> None:
         """Refuse a policy or a simulator that does not fit the data, before any training."""
         if has_policy(self.learner.method):
-            with self.learner.timer.on("evaluation"), observing():
+            with self.learner.timer.on("evaluation"), self.learner.whole(), observing():
                 held = self._state.hold()
                 rehearse(self.learner, self.done)
                 self._state.put_back(held, logs=True)
@@ -238,7 +257,10 @@ class Loop:
         self._check_state()
 
         saving = logger.saving_on(self.stop, self.done) if logger else contextlib.nullcontext()
-        with saving, learner.timer.on("evaluation"), learner.ema.applied(), observing() as seen:
+        method = learner.method
+        runs = learner.data.validation or overrides(method, "evaluate") or has_policy(method)
+        weights = learner.as_evaluated(bool(runs))
+        with saving, learner.timer.on("evaluation"), weights, observing() as seen:
             held = self._state.hold()
             validation = validate(learner, self.done, self.stop)
             by_validation = self._state.look()
@@ -250,6 +272,7 @@ class Loop:
         self._state.look()
 
         seen_by_ranks = learner.ranks.gather(seen)
+        best = None
         if logger:
             for own in seen_by_ranks:
                 logger.inputs.evaluation.add(own)
@@ -258,12 +281,11 @@ class Loop:
                 events.append({"event": "state"})
             if final and on_curve:
                 events.append({"event": "curve", "metrics": on_curve})
-            best = competes and self._best.record(self.done, result_metrics(validation, on_curve))
-            if best:
+            scores = result_metrics(validation, on_curve)
+            if competes and (best := self._best.record(self.done, scores)):
                 events.append(best)
             logger.evaluated(self.done, validation, evaluation, events, again=self._evaluated)
-            if best:
-                logger.save(self.done)
+        self._save(bool(best))
         self._evaluated = True
         self._evaluation_changed_state = False
         return validation, evaluation
@@ -284,16 +306,16 @@ class Loop:
             return
         learner = self.learner
         path = self.spec.path
+        # With a checkpoint here, a crash never parts a round from the weights that gathered it.
+        self._save()
         if self.logger:
-            # With a checkpoint here, a crash never parts a round from the weights that gathered it.
-            self.logger.save(self.done)
             self.logger.wait_for_saver()
             self.logger.status(self.done, "gathering data")
         with learner.timer.on("evaluation"):
             if not learner.ranks.gather(round_folder(path, self.done).exists())[0]:
                 held = self._state.hold()
                 keep = functools.partial(store_round, path, self.done, first=learner.data.train)
-                with learner.ema.applied():
+                with learner.as_evaluated():
                     more_data(learner, self.done, self.stop, keep)
                 self._growth.check()
                 self._state.put_back(held)
@@ -353,7 +375,8 @@ class Loop:
                 profiling(self.spec, learner.ranks, learner.timer) as trace,
             ):
                 yield batches, trace
-            if not all(parameter.isfinite().all() for parameter in learner.model.parameters()):
+            finite = all(own_rows(own).isfinite().all() for own in learner.model.parameters())
+            if not all(learner.ranks.gather(finite)):
                 raise Diverged("the last update left weights that are not finite")
         except Diverged as error:
             how = f"diverged at step {min(self.done + 1, learner.options.steps)}: {error}"
@@ -369,18 +392,22 @@ class Loop:
         logger = self.logger
         with self._at_the_end:
             if logger is None:
-                with contextlib.suppress(Abandoned):
+                try:
+                    self._save()
                     yield
+                except Abandoned:
+                    self._save()
                 return
             try:
                 with observing(logger.inputs.training):
                     # Reset the timer: building and loading the model count towards no phase.
                     self.learner.timer.read()
                     logger.begin(self.done)
+                    self._save()
                     try:
                         yield
                     except Abandoned as stop:
-                        logger.save(self.done)
+                        self._save()
                         logger.end(self.done, "stopped", str(stop))
             except Exception:
                 # A checkpoint that is being written predates the error, so let it finish.

@@ -29,6 +29,7 @@ from ..data.policy_spec import PolicySpec
 from ..data.rng import fork_rng, seed_all, stream_indices
 from .buffers import undo_loading
 from .distributed import Ranks
+from .layers import repeated_layers
 from .loss_terms import Losses
 from .options import FROM_FIELDS, OPTION_TYPES, Options
 from ..policy.policy import SpecifiedPolicy
@@ -349,6 +350,14 @@ class Method:
     def build_model(self) -> nn.Module:
         """The untrained model, on the CPU."""
         raise NotImplementedError
+
+    def layers_to_shard(self, model: Any) -> list[nn.Module]:
+        """The modules that `fsdp` gathers one at a time, and `activation_checkpointing` recomputes.
+
+        Each must be used by calling it, and for every shard alike. By default they are the repeated
+        blocks in the model's `nn.ModuleList`s and `nn.Sequential`s.
+        """
+        return repeated_layers(model)
 
     def build_optimizer(self, model: Any, lr: float) -> torch.optim.Optimizer:
         """The optimiser. Groups may have their own rates: the schedule multiplies each."""

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .sharded_tensors import gathered, is_sharded, sharded_like
+
 # %% ../../nbs/engine/muon.ipynb #8bcc82e3
 MOMENTUM = 0.95
 _ITERATIONS = 5
@@ -57,24 +59,26 @@ class Muon(torch.optim.AdamW):
                 state |= {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
             state["step"] += 1
             momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
-            directions.append(gradient.lerp(momentum, MOMENTUM))
+            directions.append(gathered(gradient.lerp(momentum, MOMENTUM)))
         size = 0.2 * max(directions[0].shape) ** 0.5
         for weight, update in zip(matrices, orthogonalized(torch.stack(directions)), strict=True):
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update, alpha=group["lr"] * size)
+            weight.sub_(sharded_like(update, weight), alpha=group["lr"] * size)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         """Update every parameter that has a gradient."""
         used = dict[Tensor, Tensor]()
         for group in self.param_groups:
-            shapes = collections.defaultdict[torch.Size, dict[Tensor, Tensor]](dict)
+            alike = collections.defaultdict[object, dict[Tensor, Tensor]](dict)
             for weight in group["params"]:
                 if weight in self._matrices and weight.grad is not None:
-                    shapes[weight.shape][weight] = used[weight] = weight.grad
+                    # Under FSDP, only one matrix at a time is gathered.
+                    kind = id(weight) if is_sharded(weight) else weight.shape
+                    alike[kind][weight] = used[weight] = weight.grad
                     # AdamW skips a parameter without a gradient.
                     weight.grad = None
-            for matrices in shapes.values():
+            for matrices in alike.values():
                 self._update(matrices, group)
         super().step()
         for weight, gradient in used.items():

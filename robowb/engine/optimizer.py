@@ -17,6 +17,7 @@ from .checkpoint import remember_settings
 from .distributed import Ranks
 from .method import Method
 from .options import Options
+from .sharded_tensors import is_sharded
 
 # %% ../../nbs/engine/optimizer.ipynb #4eaa5c83
 def lr_factor(step: int, options: Options) -> float:
@@ -88,7 +89,10 @@ class FiniteGuard:
         # A subclass may change the weights in ways of its own.
         stock = type(optimizer).__module__.startswith("torch.optim.")
         fused = all(group.get("fused") for group in optimizer.param_groups)
-        self.defers = ranks.queued and stock and fused
+        sharded = any(
+            is_sharded(own) for group in optimizer.param_groups for own in group["params"]
+        )
+        self.defers = ranks.queued and stock and fused and not sharded
         self._optimizer = optimizer
         self._raised = torch.zeros((), dtype=torch.bool, device=ranks.device)
 

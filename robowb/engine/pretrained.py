@@ -27,7 +27,7 @@ from ..base.progress import note, shown
 from ..base.settings import is_hub_id
 from ..data.cache import content_digest
 from ..data.normalizer import Normalizer
-from .checkpoint import frozen_weights
+from .checkpoint import fitted, frozen_weights
 from .dataloader import as_array
 from ..runs.checkpoints import FROZEN, checksums, damage, find_checkpoint
 from ..runs.folder import RunFolder
@@ -162,7 +162,7 @@ def take_weights(model: nn.Module, source: Path) -> dict[str, list[str]]:
             f"Nothing in {shown(source)} fits the model. {describe_keys(keys)} "
             "Check init_from, or give the model's parts the same names and sizes."
         )
-    model.load_state_dict(fitting, strict=False)
+    model.load_state_dict(fitted(fitting, model), strict=False)
     return keys
 
 

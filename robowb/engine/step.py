@@ -24,10 +24,12 @@ from ..data.rng import seed_all
 from ..data.windows import Sampled
 from .buffers import Buffers
 from .dataloader import Batch, Batches, Samples, prefetched
-from .devices import check_gpu
+from .devices import check_gpu, memory_needed
 from .distributed import GradientSum, Ranks, gradient_sum
 from .ema import Ema
+from .fsdp import ShardedModel, ShardedSum, sharded_norm
 from .growing_data import Grown
+from .layers import checkpoint_activations
 from .loss_terms import LossStats, ShardLosses, TermScores, sort_losses
 from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
@@ -40,6 +42,7 @@ from robowb.engine.optimizer import (
     new_optimizer,
 )
 from .options import Options
+from .sharded_tensors import mixing_allowed
 from .timer import PhaseTimer
 
 # %% ../../nbs/engine/step.ipynb #2e353c6a
@@ -85,7 +88,13 @@ class Pass:
     step: Step
 
     def __init__(
-        self, method: Method, model: nn.Module, options: Options, ranks: Ranks, timer: PhaseTimer
+        self,
+        method: Method,
+        model: nn.Module,
+        options: Options,
+        ranks: Ranks,
+        timer: PhaseTimer,
+        sharded: ShardedModel | None = None,
     ) -> None:
         self.method = method
         self.model = model
@@ -94,6 +103,11 @@ class Pass:
         self.buffers = Buffers(model)
         self.parameters = [*model.parameters()]
         self.hook = compiled(method.gradients) if options.compile else method.gradients
+        self._global_hook = method.global_loss
+        if sharded:
+            self.hook = sharded.around(self.hook)
+            self._global_hook = sharded.around(method.global_loss)
+        self._sharded = sharded
         self._timer = timer
         self._sum = GradientSum([], ranks)
 
@@ -103,6 +117,11 @@ class Pass:
         self.buffers.originals = self.buffers.installed()
         gradients = self._gradient_sum()
         gradients.begin_step()
+        if self._sharded and batch.size < (shards := self.options.shards or 1):
+            raise BadInput(
+                f"With fsdp, each of the {shards} shards needs a sample, and indices() gave "
+                f"{batch.size} for step {step.number}. Fill the batch up, or drop it."
+            )
         try:
             forward = self.forward(batch, min(batch.shards), number) if batch.shards else None
 
@@ -159,10 +178,9 @@ class Pass:
         for name, gradient in whole.row_gradients.get(shard, {}).items():
             if losses.gathers[name].requires_grad:
                 roots.append((losses.gathers[name], gradient))
-        if roots:
-            # Activation checkpointing runs parts of the forward pass again, on these buffers.
-            self.buffers.install(forward.buffers)
-            torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
+        # Activation checkpointing runs parts of the forward pass again, on these buffers.
+        self.buffers.install(forward.buffers)
+        self._sum.backward([root for root, _ in roots], [seed for _, seed in roots])
 
     def _all_reduce(
         self,
@@ -237,17 +255,16 @@ class Pass:
                 named[name] = part.requires_grad_(part.is_floating_point())
         joined = {name: torch.cat([named[name] for named in rows.values()]) for name in rows[0]}
         with self._autocast():
-            returned = self.method.global_loss(self.model, joined, self.step)
+            returned = self._global_hook(self.model, joined, self.step)
         losses = sort_losses(returned, size, "global_loss")
         whole.global_terms = losses.scores(self.ranks.device)
         counts = whole.global_terms.counts(read=not self.ranks.queued)
         if (objective := _objective(losses, size, counts)) is not None:
-            objective.backward()
-        # Parameters of the global loss itself, such as a temperature, count once: with shard 0.
-        if self.ranks.rank:
-            self.model.zero_grad(set_to_none=True)
-        for shard, named in rows.items():
-            whole.row_gradients[shard] = {k: v.grad for k, v in named.items() if v.grad is not None}
+            # Parameters of the global loss itself, such as a temperature, must count once.
+            share = self._sum.backward_alike(objective)
+            for shard, named in rows.items():
+                gradients = {k: v.grad / share for k, v in named.items() if v.grad is not None}
+                whole.row_gradients[shard] = gradients
         whole.buffers = self.buffers.installed()
 
     # Seeding, mixed precision, timing and the gradient sum
@@ -276,7 +293,11 @@ class Pass:
         if list(map(id, trained)) != list(map(id, self._sum.parameters)):
             self._sum.begin_step()
             self._sum.close()
-            self._sum = gradient_sum(trained, self.ranks, self.options.deterministic)
+            self._sum = (
+                ShardedSum(trained, self._sharded)
+                if self._sharded
+                else gradient_sum(trained, self.ranks, self.options.deterministic)
+            )
         return self._sum
 
 # %% ../../nbs/engine/step.ipynb #da4b5d7a
@@ -401,16 +422,44 @@ class Learner:
         self.added: list[Samples] = []
         self._own_optimizer = overrides(self.method, "build_optimizer")
         self._schedule: OwnSchedule | None = None
-        # For the memory check: each trained parameter has a gradient, and under the default AdamW
-        # two moments. The size of another optimiser's state is unknown.
-        copies = (1 if self._own_optimizer else 3) + bool(options.ema)
-        check_gpu(self.model, copies if training else 0, options, ranks.device)
-        self.model.to(ranks.device)
-        # The seed makes the ranks agree, unless `build_model` uses a generator of its own.
-        ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
+        #: With `fsdp`, what divides the model among the ranks.
+        self.sharded = self._place_model(training)
         self.ema = Ema(self.model, options.ema if training else None)
         # Only rank 0's timer is read. On other ranks, its CUDA events would pile up.
         self.timer = PhaseTimer(on_gpu=training and ranks.device.type == "cuda" and ranks.rank == 0)
+
+    def _place_model(self, training: bool) -> ShardedModel | None:
+        """Move the model to the device, or this rank's part of it, once it is known to fit."""
+        model = self.model
+        options = self.options
+        ranks = self.ranks
+        divided = training and options.fsdp and ranks.size > 1
+        recomputed = training and options.activation_checkpointing
+        layers = self.method.layers_to_shard(model) if divided or recomputed else []
+        # AdamW has two moments for each weight. The size of another optimiser's state is unknown.
+        moments = 0 if self._own_optimizer else 2
+        needed = memory_needed(model, options if training else None, moments)
+        check_gpu(needed, options, ranks.device)
+        if recomputed:
+            checkpoint_activations(layers)
+        if not divided:
+            model.to(ranks.device)
+        # The seed makes the ranks agree, unless `build_model` uses a generator of its own.
+        ranks.copy_from_first([*model.parameters(), *model.buffers()])
+        return ShardedModel(model, layers, ranks) if divided else None
+
+    def whole(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Within this block the rank has all weights, also under `fsdp`. Every rank must enter."""
+        return self.sharded.whole() if self.sharded and wanted else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def as_evaluated(self, wanted: bool = True) -> Iterator[None]:
+        """Like `whole`, and with an EMA the weights are its averages."""
+        with self.ema.applied(), self.whole(wanted):
+            yield
+
+    def _editable(self) -> contextlib.AbstractContextManager[None]:
+        return self.sharded.editable() if self.sharded else contextlib.nullcontext()
 
     def update(self, step: Step, batch: Batch, stop: StopRequest) -> Update:
         """One training step. An update that is not finite leaves the weights as they were."""
@@ -420,7 +469,7 @@ class Learner:
 
         if overrides(self.method, "before_step"):
             self.timer.turn_to("update")
-            with torch.no_grad():
+            with torch.no_grad(), self._editable():
                 seed_all(step.seed, "before_step", step.number)
                 self.method.before_step(self.model, step)
 
@@ -431,7 +480,12 @@ class Learner:
         # The learning rate, and the check for values that are not finite
         self.timer.turn_to("update")
         trained = [parameter for parameter in this_pass.parameters if parameter.grad is not None]
-        norm = gradient_norm([p.grad for p in trained if p.grad is not None], step.device)
+        gradients = [p.grad for p in trained if p.grad is not None]
+        norm = (
+            sharded_norm(gradients, self.ranks)
+            if self.sharded
+            else gradient_norm(gradients, step.device)
+        )
         for group, rate in zip(optimizer.param_groups, self._peaks(step.number), strict=True):
             group["lr"] = rate * lr_factor(step.number, self.options)
         rates = {name: float(optimizer.param_groups[i]["lr"]) for name, i in self._rates.items()}
@@ -444,15 +498,16 @@ class Learner:
         # The buffers, gradient clipping, and the optimiser
         if outcome.buffers:
             self._keep_buffers(outcome.buffers)
-        if self.options.clip:
-            nn.utils.clip_grads_with_norm_(trained, self.options.clip, norm)
         has_hook = overrides(self.method, "after_step")
         if has_hook or self._own_optimizer:
             seed_all(step.seed, "update", step.number)
-        optimizer.step()
+        with mixing_allowed(bool(self.sharded)):
+            if self.options.clip:
+                nn.utils.clip_grads_with_norm_(trained, self.options.clip, norm)
+            optimizer.step()
 
         if has_hook:
-            with torch.no_grad():
+            with torch.no_grad(), self._editable():
                 told = dataclasses.replace(step, values=update, totals=outcome.totals)
                 self.method.after_step(self.model, told)
         self.ema.update(step.number)
@@ -489,7 +544,7 @@ class Learner:
     @functools.cached_property
     def training_pass(self) -> Pass:
         """The pass that computes the gradients."""
-        return Pass(self.method, self.model, self.options, self.ranks, self.timer)
+        return Pass(self.method, self.model, self.options, self.ranks, self.timer, self.sharded)
 
     @functools.cached_property
     def _rates(self) -> dict[str, int]:

@@ -38,6 +38,7 @@ from ..data.rng import threads
 from ..engine.checkpoint import load_state, same_bytes
 from ..engine.dataloader import as_array
 from ..engine.devices import place, training_bytes
+from ..engine.fsdp import check_shardable
 from robowb.engine.method import (
     Method,
     PresetMethod,
@@ -255,6 +256,8 @@ def check_early(method: Method, given: Mapping[str, Any]) -> None:
     plenty = 2**62
     preset = {"batch_size": plenty, **Method.defaults(method, given), "steps": plenty}
     options = options_for_machine(_inherited(run, given) | preset | dict(given))
+    if options.fsdp:
+        check_shardable(method)
     if isinstance(method, PresetMethod):
         method.check_options(options)
 

@@ -29,7 +29,13 @@ from robowb.base.secrets import (
 )
 from ..base.settings import find_data, is_hub_id, settings
 from ..base.signals import StopRequest, stop_on_signals
-from ..engine.options import OPTION_TYPES, make_options, options_among, read_options
+from robowb.engine.options import (
+    LEFT_TO_FIELDS,
+    OPTION_TYPES,
+    make_options,
+    options_among,
+    read_options,
+)
 from .execution import Execution
 from .notebooks import Notebook, notebook_text, open_notebook, shipped
 from ..runs.folder import STAGES, RunFolder, record_end
@@ -264,8 +270,8 @@ def check_options(notebook: Notebook, values: Mapping[str, Any]) -> None:
     """
     given = notebook.undeclared(values)["options"]
     if "configure(" in notebook.text:
-        # Only the notebook knows whether `ema` is a field of its method.
-        given |= options_among(notebook.defaults | dict(values), ["ema"])
+        # Only the notebook knows whether a name such as `ema` is a field of its method.
+        given |= options_among(notebook.defaults | dict(values), LEFT_TO_FIELDS)
     given = read_options(given)
     # The method may supply `steps` and `batch_size`, so their defaults must not cause a refusal.
     make_options({"steps": 2**62, "batch_size": 2**62} | given)

@@ -52,7 +52,7 @@ from ..runs.status import run_status
 #: Parameters that say how a run is carried out, and not which experiment it is.
 OPERATIONAL_OPTIONS = {
     *("nproc", "nodes", "threads", "workers", "compile", "profile", "device", "devices"),
-    *("launcher", "out", "restart", "detach"),
+    *("fsdp", "activation_checkpointing", "launcher", "out", "restart", "detach"),
     *("log_every", "save_every", "save_minutes", "max_minutes", "keep_last", "allow_change"),
     *("gpu_memory_fraction", "wandb_mode", "require_clean_git"),
 }

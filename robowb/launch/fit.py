@@ -217,6 +217,8 @@ def _announce(run: RunFolder, plan: Plan) -> None:
             f"{several(cores(), 'core')} will be slow. Set threads to {fitting} or less, or leave "
             "it out."
         )
+    if plan.options.fsdp and plan.options.nproc == 1:
+        note("fsdp has no effect on one rank. To divide the model, raise nproc and shards.")
     if keys := plan.model.get("init_from"):
         source = shown(plan.options.init_from or "")
         taken = f"Starting from {several(len(keys['loaded']), 'tensor')} of {source}."
@@ -264,6 +266,13 @@ def _show_finished(plan: Plan) -> None:
     _mention_changes(plan.earlier)
 
 # %% ../../nbs/launch/fit.ipynb #55668814
+def _users_place(error: BaseException) -> str:
+    """The last function outside torch that an error passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0])][-1]
+    return f"{last.name}() at line {last.lineno} of {Path(last.filename).name}"
+
+
 def explained(error: BaseException, spec: LaunchSpec) -> Explained | None:
     """The error as one message with advice, or `None` if it needs its traceback."""
     text = str(error)
@@ -285,6 +294,12 @@ def explained(error: BaseException, spec: LaunchSpec) -> Explained | None:
         where = "The GPU" if isinstance(error, torch.OutOfMemoryError) else "The machine"
         when = f" on asking for {asked[1]}" if asked else ""
         return RunFailed(f"{where} ran out of memory{when}. {memory_advice(spec.options)}")
+    if spec.options.fsdp and "mixed torch.Tensor and DTensor" in text:
+        return BadInput(
+            f"With fsdp, a layer's weights are whole only while that layer is called, and "
+            f"{_users_place(error)} uses them otherwise. Leave that layer out of the method's "
+            "layers_to_shard(self, model), or list its parts there."
+        )
     if text.startswith("DataLoader worker "):
         return RunFailed(
             "A loader worker died: it was killed, or it crashed. If the system is short of memory, "

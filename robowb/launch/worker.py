@@ -60,7 +60,7 @@ def _train(
 ) -> None:
     import torch.distributed as dist
 
-    from robowb.engine.devices import torch_settings
+    from robowb.engine.devices import backend_for, torch_settings
     from robowb.engine.distributed import Ranks
     from robowb.engine.loop import Loop
     from robowb.engine.method_data import PreparedMethod
@@ -75,7 +75,7 @@ def _train(
         prepared.check_same(spec.contract, options.allow_change or [])
         heartbeat.count_exchange()
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            **backend_for(options, device),
             init_method=f"file://{exchange}/group" if options.nodes == 1 else "env://",
             rank=rank,
             world_size=options.nproc or 1,

@@ -413,6 +413,14 @@ class VLA(PresetMethod):
                 policy._embodiment(source.opened.name).learn(source, extras.support)
         return policy
 
+    def layers_to_shard(self, model: Policy) -> list[nn.Module]:
+        layers = super().layers_to_shard(model)
+        if self.conditioning != "morph_text" or self.architecture == "tinyvla":
+            return layers
+        # The language model reads a description for each robot in a shard, and shards differ.
+        reading = set(model.backbone.vlm.get_decoder().modules())
+        return [layer for layer in layers if layer not in reading]
+
     def build_optimizer(self, model: Policy, lr: float) -> torch.optim.AdamW:
         groups = model._parameter_groups(lr, self.backbone_lr_mult or 0)
         adamw: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": self.weight_decay}
