@@ -9,7 +9,7 @@ import torch
 from commands import curves_of
 from demonstrations import TINY, saved_bert, three_tasks
 from large import Large
-from robots import saved_vlm, two_robots
+from robots import observation, saved_vlm, two_robots
 from safetensors.torch import load_file
 
 import robowb
@@ -27,16 +27,17 @@ slow = pytest.mark.exhaustive
 OPTIONS = {"batch_size": 16, "shards": 4, "clip": 0.5, "ema": 0.9, "log_every": 1, "device": "cpu"}
 
 
-def assert_same_curves(sharded, alone, rel=1e-4):
+def assert_same_curves(sharded, alone):
     for ours, theirs in zip(curves_of(sharded), curves_of(alone), strict=True):
-        assert ours == pytest.approx(theirs, rel=rel, abs=1e-6)
+        assert ours.pop("kind") == theirs.pop("kind")
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
 
 
 class Killed(Large):
     """Rank 0 is killed in a save, between the weights and the optimiser's state."""
 
     def loss(self, model, x, step):
-        if os.environ.get("ROBOWB_MISHAP") == f"killed saving {step.number + 1}":
+        if step.training and os.environ.get("ROBOWB_MISHAP") == f"killed saving {step.number + 1}":
             sys.addaudithook(self.kill)
         return super().loss(model, x, step)
 
@@ -57,7 +58,7 @@ def test_four_ranks_are_killed_in_a_save_and_two_go_on_as_one_process_does(size,
     assert all(row["grad_norm"] > options["clip"] for row in alone.rows("train"))
 
     monkeypatch.setenv("ROBOWB_MISHAP", "killed saving 4")
-    with pytest.raises(robowb.RunFailed, match=r"Rank 0 died.*checkpoint at step [23] is kept"):
+    with pytest.raises(robowb.RunFailed, match=r"Rank 0 died.*checkpoint at step 3 is kept"):
         robowb.fit(Killed(**size), out="run", nproc=4, fsdp=True, **options)
     (half,) = fragments((run := robowb.Run("run")).path)
     assert [file.name for file in half.iterdir()] == ["model.safetensors"]
@@ -141,6 +142,9 @@ def test_a_rule_in_place_of_autograd_is_refused_at_once():
 
 def vla(folder, family="qwen3.5", **config):
     files = {"datasets": two_robots(folder), "lm_model_name": saved_vlm(folder / "vlm", family)}
+    if config.get("conditioning"):
+        (folder / "words.yaml").write_text("arm: an arm\ncrane: a crane\n")
+        files["robot_prompts"] = "words.yaml"
     return VLA(preset="smoke", image_size=16, **files, **config)
 
 
@@ -174,8 +178,9 @@ def test_a_shipped_method_trains_sharded_and_its_export_loads(name, tmp_path):
         found, expected = ([row[key] for row in own.rows("train")] for own in (run, alone))
         assert found == pytest.approx(expected, rel=1e-3)
     assert run.result["metrics"].keys() == alone.result["metrics"].keys()
-    loaded = run.load().state_dict()
-    assert loaded.keys() == alone.load().state_dict().keys()
+    assert run.load().state_dict().keys() == alone.load().state_dict().keys()
     if name == "vla":
         run.export("exported")
-        torch.testing.assert_close(robowb.load_policy("exported").model.state_dict(), loaded)
+        exported, trained = (robowb.load_policy(own, robot="arm") for own in ("exported", run))
+        actions = [policy.select_action(observation()) for policy in (exported, trained)]
+        assert actions[0] == pytest.approx(actions[1])

@@ -1,67 +1,37 @@
 """Datasets and policies by their Hugging Face id, from a stand-in for the Hub on loopback."""
 
-import hashlib
 import json
-import re
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
 from commands import ROBOWB, call
 from recordings import TOP, record
 
-COMMITS = {"main": "a" * 40, "old": "b" * 40}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the folders `hub/COMMIT` as the revisions of `lab/arm`, a dataset or a model."""
-
-    def log_message(self, *args):
-        pass
-
-    def answer(self):
-        self.server.asked.append(path := unquote(urlsplit(self.path).path))
-        match = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/lab/arm/(\w+)/(\w+)/?(.*)", path)
-        commit = match and COMMITS.get(match[2], match[2])
-        if not match or not (root := self.server.root / commit).exists():
-            return 404, {"X-Error-Code": "RevisionNotFound" if match else "RepoNotFound"}, b""
-        files = {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
-        tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
-        if match[1] == "resolve":
-            return 200, {"X-Repo-Commit": commit, "ETag": tags[match[3]]}, files[match[3]]
-        tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
-        info = {"id": "lab/arm", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-        return 200, {}, json.dumps(tree if match[1] == "tree" else info).encode()
-
-    def do_GET(self):
-        code, headers, content = self.answer()
-        self.send_response(code)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
+from benchmarks._hub import COMMITS, serving
+from nbs.examples import example, small_act
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    """Serves the folders `hub/COMMIT`."""
+
+    def files(commit):
+        found = [file for file in (tmp_path / "hub" / commit).rglob("*") if file.is_file()]
+        return {
+            str(f.relative_to(tmp_path / "hub" / commit)): f.read_bytes() for f in found
+        } or None
+
     record(f"hub/{COMMITS['main']}", {0: 5, 1: 6, 2: 7}, per_file=2)
     record(f"hub/{COMMITS['old']}", {0: 3, 1: 4}, "v2.0")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.asked = tmp_path / "hub", []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    with serving(files) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
         monkeypatch.delenv("HF_HUB_OFFLINE")
         yield server
-        server.shutdown()
 
 
 def info(*words, code=0):
@@ -77,6 +47,9 @@ def test_a_subset_downloads_only_its_files_and_a_revision_is_its_own(hub, monkey
         f"videos/{TOP}/chunk-000/file-001.mp4",
     }
     assert not [path for path in hub.asked if "file-000" in path and "/meta/" not in path]
+    hub.asked.clear()
+    assert info("lab/arm", "--episodes", "2") == subset
+    assert hub.listings == 0 and all("/meta" in path for path in hub.asked if "/arm/" in path)
 
     assert info("hf://lab/arm")["frames"] == 18
     old = info("lab/arm", "--revision", "old")
@@ -87,6 +60,19 @@ def test_a_subset_downloads_only_its_files_and_a_revision_is_its_own(hub, monkey
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert info("lab/arm")["frames"] == 18
+    assert info("lab/arm", "--episodes", "2")["frames"] == 7
+
+
+def test_a_file_that_the_hub_lacks_is_a_finding_and_any_format_is_fetched(hub):
+    Path(f"hub/{COMMITS['old']}/data/chunk-000/episode_000001.parquet").unlink()
+    found = info("lab/arm", "--revision", "old", "--episodes", "0,1")
+    assert (found["frames"], found["unreadable"]) == (3, [1])
+
+    shutil.rmtree(folder := Path("hub", COMMITS["main"]))
+    folder.mkdir()
+    with example([3, 4]) as path:
+        shutil.copy(path, folder)
+    assert info("lab/arm", "--episodes", "1")["frames"] == 4
 
 
 def test_local_data_asks_the_hub_nothing(hub):
@@ -95,14 +81,12 @@ def test_local_data_asks_the_hub_nothing(hub):
     assert "hf://lab/arn" in info("lab/arn", code=2) and not Path("lab/arn").exists()
     record("home/lerobot/me/recorded", {0: 4})
     assert info("me/recorded")["frames"] == 4
-    assert hub.asked == []
+    assert not hub.asked
 
 
 @pytest.mark.exhaustive
 def test_a_policy_is_played_and_fine_tuned_by_its_id(hub):
-    from nbs.examples import small_act
-
-    shutil.rmtree(folder := hub.root / COMMITS["main"])
+    shutil.rmtree(folder := Path("hub", COMMITS["main"]))
     policy, before, after = parts = small_act()
     for part in parts:
         part.save_pretrained(folder)

@@ -2,10 +2,11 @@
 
 import importlib.util
 import os
+import sys
 
 import numpy as np
 import pytest
-from commands import ROOT
+from commands import ROOT, call
 
 import robowb
 from robowb.base.seeds import CURVE_SEEDS, FINAL_SEEDS
@@ -91,3 +92,8 @@ def test_what_cannot_be_played_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("ROBOWB_LIBERO_ASSETS", str(tmp_path))
     with pytest.raises(robowb.BadInput, match="hf download"):
         robowb.roll_out(STOVE, episodes=1)
+
+
+def test_it_starts_where_a_sweep_has_named_its_gpu_by_uuid(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aaaa,GPU-bbbb")
+    call(sys.executable, "-c", f"import robowb; robowb.make_env({STOVE!r}).reset(seed=0)")

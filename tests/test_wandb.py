@@ -4,11 +4,12 @@ import gzip
 import http.server
 import json
 import socket
+import sys
 import threading
 from pathlib import Path
 
 import pytest
-from commands import children_left, weights_of
+from commands import call, children_left, weights_of
 from PIL import Image
 from toys import SHORT, Line
 from wandb.proto.wandb_internal_pb2 import Record
@@ -53,7 +54,7 @@ class Drawing(Line):
         return super().evaluate(model, evaluation)
 
 
-def test_one_id_across_a_crash_with_the_replayed_steps_config_and_media(monkeypatch, capsys):
+def test_one_id_across_a_crash_with_the_config_and_media(monkeypatch, capsys):
     options = SHORT | {"save_every": 10, "log_every": 1}
     Path("settings.ini").write_text("[robowb]\nwandb_mode = offline\nwandb_project = lines\n")
     monkeypatch.setenv("ROBOWB_MISHAP", "bug at 13")
@@ -72,19 +73,16 @@ def test_one_id_across_a_crash_with_the_replayed_steps_config_and_media(monkeypa
     ]
     assert [row["step"] for row in run.rows("train")] == list(range(1, 21))
 
-    launches = [list(records_of(file)) for file in sorted(run.path.glob("wandb/offline-*/*.wandb"))]
-    assert {
-        (r.run.run_id, r.run.project) for own in launches for r in own if r.HasField("run")
-    } == {(record["id"], "lines")}
-    first, second = (
-        [values_of(r.history.item) for r in own if r.HasField("history")] for own in launches
-    )
-    assert [row["step"] for row in first if "train/loss" in row] == list(range(1, 14))
-    assert [(row["step"], row["train/loss"]) for row in second if "train/loss" in row] == [
-        (row["step"], row["loss"]) for row in run.rows("train")[10:]
+    (file,) = run.path.glob("wandb/offline-*/*.wandb")
+    records = list(records_of(file))
+    runs = {(r.run.run_id, r.run.project) for r in records if r.HasField("run")}
+    assert runs == {(record["id"], "lines")}
+    history = [values_of(r.history.item) for r in records if r.HasField("history")]
+    assert [(row["step"], row["train/loss"]) for row in history if "train/loss" in row] == [
+        (row["step"], row["loss"]) for row in run.rows("train")
     ]
-    config = values_of(item for r in launches[1] for item in r.config.update)
-    summary = values_of(item for r in launches[1] for item in r.summary.update)
+    config = values_of(item for r in records for item in r.config.update)
+    summary = values_of(item for r in records for item in r.summary.update)
     assert (config["lr"], config["slope"], summary["weight"]) == (
         0.1,
         2,
@@ -150,25 +148,47 @@ class Server(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def test_online_every_row_reaches_the_server_under_the_runs_id(monkeypatch):
+@pytest.fixture
+def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         server.requests = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        run = robowb.fit(Line(), out="run", **SHORT).resume(steps=24, wandb_mode="online")
+        yield server
         server.shutdown()
 
+
+def steps_sent(server, run):
+    """The steps of the run's history. As at W&B, each piece overwrites the lines at its offset."""
+    lines = {}
+    for path, asked in server.requests:
+        piece = asked.get("files", {}).get("wandb-history.jsonl")
+        if piece and path.endswith(f"{run.manifest['id']}/file_stream"):
+            lines |= dict(enumerate(piece["content"], piece["offset"]))
+    rows = [json.loads(lines[number]) for number in sorted(lines)]
+    return [row["step"] for row in rows if "train/loss" in row]
+
+
+def test_online_every_row_reaches_the_server_under_the_runs_id(server):
+    run = robowb.fit(Line(), out="run", **SHORT).resume(steps=24, wandb_mode="online")
     assert run.manifest["wandb"]["mode"] == "online" and "failed" not in run.manifest["wandb"]
-    streams = [
-        asked
-        for path, asked in server.requests
-        if path.endswith(f"{run.manifest['id']}/file_stream")
-    ]
-    lines = [
-        line
-        for asked in streams
-        for line in asked.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
-    ]
-    assert [row["step"] for row in map(json.loads, lines) if "train/loss" in row] == list(
-        range(1, 25)
-    )
+    assert steps_sent(server, run) == list(range(1, 25))
+
+
+def test_an_offline_run_that_was_resumed_twice_has_each_step_once(server, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_PROJECT", "the labs")
+    options = SHORT | {"out": "run", "wandb_mode": "offline", "save_every": 5, "log_every": 1}
+    for mishap, ending in [("SIGTERM at 6", robowb.Stopped), ("bug at 13", ZeroDivisionError)]:
+        monkeypatch.setenv("ROBOWB_MISHAP", mishap)
+        with pytest.raises(ending):
+            robowb.fit(Line(), **options)
+    monkeypatch.delenv("ROBOWB_MISHAP")
+    run = robowb.fit(Line(), **options)
+
+    assert "wandb sync run/wandb/offline-run-*" in capsys.readouterr().err
+    call(Path(sys.executable).with_name("wandb"), "sync", *run.path.glob("wandb/offline-run-*"))
+    assert steps_sent(server, run) == list(range(1, 21))
+    assert "the labs" in [asked.get("variables", {}).get("project") for _, asked in server.requests]
+
+    server.requests.clear()
+    assert steps_sent(server, run.resume(steps=22, wandb_mode="online")) == [21, 22]

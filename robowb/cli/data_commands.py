@@ -24,8 +24,8 @@ from ..data import cache as data_cache
 from ..data import checks
 from ..data import info as data_info
 from ..data.dataset import open_dataset, survey
-from ..data.formats import local_copies
 from ..data.frames import Frames
+from ..data.hub import local_copies
 from ..data.images import read_size
 from ..data.limits import BadData, Finding, failed_ids, ids_text, report
 

@@ -25,6 +25,7 @@ from ..base.processes import cores
 from ..base.progress import free_bytes, print_columns, shown, size_text
 from ..base.settings import settings
 from ..base.values import last_line, several
+from ..data.driver import INSTALL_FITTING_TORCH
 from ..envs.simulator import INSTALL_EGL
 
 # %% ../../nbs/cli/doctor.ipynb #aa2a4681
@@ -64,6 +65,9 @@ def _reinstall(package: str) -> str:
 # %% ../../nbs/cli/doctor.ipynb #3ddc50c1
 _DEVICES = """
 import torch
+from robowb.data.driver import driver_fault
+if fault := driver_fault():
+    raise SystemExit(fault)
 names = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
 for device in ["cpu", *(f"cuda:{n}" for n in range(len(names)))]:
     assert (torch.ones(8, 8, device=device) @ torch.ones(8, device=device)).sum() == 64
@@ -75,7 +79,8 @@ def devices() -> list[Check]:
     """Every device multiplies a matrix, and torch sees the GPUs that the driver does."""
     works, said = _tried(_DEVICES)
     if not works:
-        return [Check("devices", "problem", said, _reinstall("torch"))]
+        fix = INSTALL_FITTING_TORCH if "driver" in said else _reinstall("torch")
+        return [Check("devices", "problem", said, fix)]
     found = f"{several(cores(), 'core')}, {said}"
     if (
         said.endswith("no GPU")
@@ -97,8 +102,7 @@ def devices() -> list[Check]:
                 "problem",
                 f"{found}, although the driver lists one. nvidia-smi shows the newest CUDA that "
                 "the driver runs",
-                f"uv pip install --python {PYTHON} --reinstall-package torch --torch-backend auto "
-                "torch",
+                INSTALL_FITTING_TORCH,
             )
         ]
     return [Check("devices", "ok", found)]

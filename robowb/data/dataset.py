@@ -25,7 +25,8 @@ from .archives import is_archive, unpacked
 from .arrays import ArraySource
 from .columns import chosen_ids, id_list, is_subset_name
 from .episodes import BaseEpisodes, Episode
-from .formats import RawDataset, download, lerobot_home
+from .formats import RawDataset
+from .hub import download, lerobot_home
 from .index import FAILED, USUAL, Ints
 from .limits import BadData, Finding, failed_ids, ids_text, report
 from .rules import as_first_released

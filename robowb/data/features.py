@@ -25,6 +25,7 @@ from ..base.files import digest
 from ..base.processes import process_pool
 from .cache import cached
 from .dataset import Episodes
+from .driver import check_driver
 from .frames import CachedRows, Frames
 from .images import Size
 from .index import Ints
@@ -208,4 +209,6 @@ def encoder_devices(device: str | None) -> list[str]:
         ["cpu", *gpus, *["cuda"] * bool(gpus)],
         "encoder_device cannot be",
     )
+    if gpus and device != "cpu":
+        check_driver()
     return gpus or ["cpu"] if device in (None, "cuda") else [str(device)]

@@ -147,7 +147,7 @@ class RowCache:
             return number
 
         def commit() -> float:
-            os.fdatasync(file.fileno())
+            os.fsync(file.fileno())
             np.save(table := io.BytesIO(), starts)
             write_atomic(self.entry / "starts.npy", table.getvalue())
             return time.monotonic()

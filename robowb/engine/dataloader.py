@@ -8,7 +8,6 @@ __all__ = ['as_array', 'Samples', 'Batch', 'to_device', 'Batches', 'prefetched']
 # %% ../../nbs/engine/dataloader.ipynb #64c46015
 import os
 import signal
-import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -22,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ..base.errors import BadInput
+from ..base.processes import follow_parent
 from ..base.signals import STOP_SIGNALS
 from ..data.dataset import Episodes
 from ..data.rng import seed_all
@@ -131,18 +131,6 @@ def _pinned(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
-def _exit_with_parent(parent: int) -> None:
-    """End a loader worker when its parent says so or is gone, and for no other stop signal.
-
-    A scheduler signals every process of a job, and the step that is being finished needs its batch.
-    """
-    while os.getppid() == parent:
-        sent = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-        if sent and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, parent):
-            break
-    os._exit(0)
-
-
 @dataclass
 class Batches(Dataset[Batch]):
     """The batches of a stream, by number. `key` seeds whatever is random in loading them."""
@@ -181,18 +169,19 @@ class Batches(Dataset[Batch]):
             num_workers=workers,
             pin_memory=pin,
             collate_fn=lambda batch: batch,
-            worker_init_fn=lambda _: threading.Thread(
-                target=_exit_with_parent, args=(parent,), daemon=True
-            ).start(),
+            worker_init_fn=lambda _: follow_parent(parent),
             # Forked workers share the arrays, and know the classes that cells have defined.
             multiprocessing_context="fork",
         )
-        # The workers inherit the signal mask, so no signal reaches them before they are ready.
+        # A scheduler signals every process of a job, and the step that is being finished needs its
+        # batch. So the workers inherit a mask that keeps stop signals from them.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             started = iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        for worker in started._workers:  # type: ignore[attr-defined]
+            worker.terminate = worker.kill
         try:
             yield from started
         except (OSError, EOFError) as error:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import BadInput
+from ..base.processes import GPU_VARIABLE
 from ..base.progress import size_text
 from ..base.values import several
 from ..data.rng import threads
@@ -239,6 +240,8 @@ def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
             return
         device = torch.device("cuda", options.devices[rank])
         undo.enter_context(torch.cuda.device(device))
+        os.environ[GPU_VARIABLE] = str(device.index)
+        undo.callback(os.environ.pop, GPU_VARIABLE)
         if options.precision == "bf16":
             # What stays in float32 may then use TF32, which is still finer than bf16.
             undo.enter_context(_tf32())

@@ -27,6 +27,7 @@ from ..base.files import to_json, write_atomic
 from ..base.imports import explain_missing_extras
 from ..base.seeds import FINAL_SEEDS
 from ..base.settings import settings
+from .egl import importing_robosuite
 from robowb.envs.simulator import (
     Floats,
     Picture,
@@ -159,7 +160,7 @@ class Libero(Simulator):
         before_drawing()
         logging.disable(logging.WARNING)
         try:
-            with explain_opengl(), contextlib.redirect_stdout(io.StringIO()):
+            with explain_opengl(), importing_robosuite(), contextlib.redirect_stdout(io.StringIO()):
                 from libero.libero.envs import OffScreenRenderEnv
         finally:
             logging.disable(level)

@@ -23,6 +23,7 @@ from ..base.files import digest
 from ..base.progress import Progress, note
 from ..base.seeds import CURVE_SEEDS, FINAL_SEEDS
 from ..base.values import at_least, convert, last_line
+from ..data.driver import check_driver
 from ..data.policy_spec import PolicySpec
 from ..data.rng import fork_rng
 from ..data.rng import threads as torch_threads
@@ -398,6 +399,7 @@ def roll_out(
             "checkpoints on the final seeds. Write roll_out(env, policy, evaluation)."
         )
     if str(device).startswith("cuda") and not torch.cuda.is_available():
+        check_driver()
         raise BadInput(
             f"device is {str(device)!r}, and torch finds no GPU. Leave device out, or see `robowb "
             "doctor`."

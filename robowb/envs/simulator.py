@@ -28,6 +28,7 @@ from numpy.typing import NDArray
 from ..base.errors import BadInput, check_names
 from ..base.files import plain
 from ..base.values import at_least
+from .egl import choose_device
 
 # %% ../../nbs/envs/simulator.ipynb #a517d544
 type Floats = NDArray[np.float64]
@@ -447,6 +448,7 @@ def before_drawing() -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     with contextlib.suppress(Exception):
         importlib.import_module("triton")
+    choose_device()
 
 
 @contextlib.contextmanager

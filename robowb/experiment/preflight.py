@@ -34,6 +34,7 @@ from ..base.progress import lack_of_room, note, shown
 from ..base.secrets import conceal
 from ..base.settings import settings
 from ..base.signals import current_job, set_by_command
+from ..data.driver import check_driver
 from ..data.rng import threads
 from ..engine.checkpoint import load_state, same_bytes
 from ..engine.dataloader import as_array
@@ -225,6 +226,8 @@ def options_for_machine(chosen: Mapping[str, Any]) -> Options:
     gpus = torch.cuda.device_count()
     batch = current_job() is not None
     placed = place(make_options(chosen), gpus=gpus, cores=cores(), batch=batch)
+    if placed.devices:
+        check_driver()
     return make_options(
         dataclasses.asdict(placed) | {"wandb_mode": placed.wandb_mode or settings().wandb_mode}
     )

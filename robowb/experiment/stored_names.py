@@ -52,7 +52,7 @@ data.convert: .writers.converting .writers.flat .writers.lerobot .writers.packs 
 data.dataset: .episodes .one_camera .opening
 data.display: .looking
 data.episodes: .episode
-data.formats: .hub .sources
+data.formats: .sources
 data.frames: .store
 data.images: .pictures
 data.info: .describing

@@ -31,7 +31,7 @@ from ..base.progress import note, shown
 from ..base.secrets import conceal, reveal, secret_values
 from ..base.settings import settings
 from ..base.signals import JOB_VARIABLE, stop_on_signals
-from ..base.values import several
+from ..base.values import last_line, several
 from .job import Job, check_jobs, run_jobs
 from .scheduling import PlacedJob, SweepStatus, experiment
 from ..launch.multinode import serve
@@ -42,6 +42,7 @@ from robowb.runs.job_record import (
     ask,
     is_open,
     new_job_record,
+    on_cluster,
     read_job_record,
     requeue,
     set_job_state,
@@ -56,6 +57,12 @@ _OURS = {
     **dict.fromkeys(["array", "wrap", "chdir", "wait", "parsable"], "Leave it out."),
 }
 _GPU_OPTIONS = ("gpus-per-node", "gpus-per-task", "gpus", "gres")
+# Variables that say where a job goes, and the option that each stands for.
+_PLACES = [
+    ("SLURM_CLUSTERS", "clusters"),
+    ("SBATCH_CLUSTERS", "clusters"),
+    ("SBATCH_PARTITION", "partition"),
+]
 _WARNING_SECONDS = 120
 _CORES_FOR_A_GPU = 4
 
@@ -86,6 +93,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
         if name in _OURS:
             raise BadInput(f"robowb sets sbatch's {name} itself. {_OURS[name]}")
         check_text(str(value), f"the option {name}")
+        name = "clusters" if name == "cluster" else name
         found[name] = value if isinstance(value, bool) or value is None else str(value).strip()
     return found
 
@@ -117,8 +125,17 @@ class Cluster:
     def has_gpus(self) -> bool:
         """Whether the partition has any. The default one is marked with a star."""
         named = self.options.get("partition")
-        rows = ask("sinfo", "-h", "--format=%P %G", *[f"--partition={named}"] * bool(named)).stdout
-        return bool(re.search(r" .*gpu" if named else r"\* .*gpu", rows))
+        which = [*[f"--partition={named}"] * bool(named), *on_cluster(self.options.get("clusters"))]
+        answer = ask("sinfo", "-h", "--format=%P|%G", *which)
+        rows = [line.split("|") for line in answer.stdout.splitlines() if "|" in line]
+        chosen = [gpus for name, gpus in rows if named or name.endswith("*")]
+        if answer.returncode or (not chosen and any("gpu" in gpus for _, gpus in rows)):
+            why = last_line(answer.stderr) if answer.returncode else "no partition is the default"
+            raise BadInput(
+                f"sinfo cannot tell whether the job's partition has GPUs ({why}). Say where to "
+                "train, with -p device cuda or -p device cpu."
+            )
+        return any("gpu" in gpus for gpus in chosen)
 
     def request(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """All the options for a run with these parameters."""
@@ -147,8 +164,11 @@ def cluster_for(slurm: bool | Mapping[str, Any]) -> Cluster | None:
         words = shlex.split(settings().slurm_options)
     except ValueError:
         raise BadInput("The setting slurm_options has a quote that is not closed.") from None
-    options = _checked(read_pairs(words)) | _checked(slurm if isinstance(slurm, Mapping) else {})
+    options = _checked({name: os.environ[own] for own, name in _PLACES if os.environ.get(own)})
+    options |= _checked(read_pairs(words)) | _checked(slurm if isinstance(slurm, Mapping) else {})
     kept = {name: value for name, value in options.items() if value not in ("", None, False)}
+    if re.fullmatch(r"all|.*,.*", named := str(kept.get("clusters"))):
+        raise BadInput(f"clusters is {named!r}. Name one cluster, where the job can be followed.")
     cluster = Cluster(kept, settings().slurm_setup)
     if not (shutil.which("sbatch") and shutil.which("srun")):
         raise BadInput("There is no sbatch here. Submit from a login node, or leave out --slurm.")
@@ -217,7 +237,7 @@ def _lead(job: _Attempt) -> None:
         if record := job.record:
             set_job_state(job.place, record["state"], record["reason"], attempt=job.number)
     note(conceal(str(job.error or "Finished.")))
-    entry = Queue().entry(_job_id(), os.getuid()) if job.again else None
+    entry = Queue().entry({"job": _job_id(), "user": os.getuid()}) if job.again else None
     wanted = entry and entry.state in ("RUNNING", "UNKNOWN")
     if wanted and (refusal := requeue(_job_id())):
         set_job_state(job.place, "failed", f"Slurm would not requeue it: {refusal}", reached=False)
@@ -301,9 +321,8 @@ def _submit_array(
             "NAME=VALUE, or slurm_options in settings.ini."
         ) from None
     for job, one in zip(jobs, submitted, strict=True):
-        new_job_record(
-            job.place, job.asked, {"job": one.job_id, "user": os.getuid(), "log": one.paths.stdout}
-        )
+        slurm = {"job": one.job_id, "user": os.getuid(), "log": one.paths.stdout}
+        new_job_record(job.place, job.asked, slurm | {"cluster": options.get("clusters")})
     number = submitted[0].job_id.partition("_")[0]
     note(
         f"Submitted {several(len(jobs), 'run')} as Slurm job {number}, with logs in {shown(logs)}."

@@ -31,8 +31,23 @@ from .serialization import MethodPayload
 from ..runs.checkpoints import fragments
 
 # %% ../../nbs/launch/torchrun.ipynb #590c180d
-_WAIT = """\
-import os, pickle, sys, torch.distributed.run
+_PRELUDE = """\
+import os, pickle, signal, sys, torch.distributed.run
+from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+
+def pass_on(number, frame):
+    raise SignalException(f"Got signal {number}", sigval=signal.Signals(number))
+
+def close(self, death_sig=None, timeout=None, close=PContext.close):
+    close(self, death_sig, int(os.environ.get("ROBOWB_TORCHRUN_SECONDS", 30)))
+
+signal.signal(signal.SIGUSR1, pass_on)
+PContext.close = close
+"""
+_NOW = _PRELUDE + "torch.distributed.run.main(sys.argv[1:])"
+_WAIT = (
+    _PRELUDE
+    + """\
 arguments, environment, folder, log = pickle.load(sys.stdin.buffer)
 for stream in (1, 2):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), stream)
@@ -41,6 +56,7 @@ os.environ.update(environment)
 os.chdir(folder)
 torch.distributed.run.main(arguments)
 """
+)
 _standing_by: list[tuple[subprocess.Popen[bytes], contextlib.ExitStack]] = []
 
 
@@ -92,8 +108,7 @@ def torchrun(
                 process.stdin.flush()
                 yield process
         else:
-            module = ["-m", "torch.distributed.run", *arguments]
-            with _start(module, environment, file.fileno()) as process:
+            with _start(["-c", _NOW, *arguments], environment, file.fileno()) as process:
                 yield process
 
 # %% ../../nbs/launch/torchrun.ipynb #e60f90eb
@@ -257,7 +272,7 @@ def _arguments(exchange: Path, ranks: int, rendezvous: Rendezvous | None) -> lis
     return [
         f"--nproc-per-node={ranks}",
         *_rendezvous(exchange, rendezvous),
-        *(f"--log-dir={exchange}/torchrun", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"),
+        f"--log-dir={exchange}/torchrun",
         *("--no-python", sys.executable, "-P", "-u"),
         *("-c", "from robowb.launch.worker import main; main()", str(exchange)),
     ]
@@ -271,8 +286,7 @@ def _environment(exchange: Path, spec: LaunchSpec) -> dict[str, str]:
         **(alone if spec.options.nodes == 1 else {}),
         # The ranks send messages to the launcher as a kernel does to the `robowb` command.
         JOB_VARIABLE: str(exchange),
-        # After passing on a signal, torchrun would otherwise kill the ranks within 30 s.
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.settings.grace_seconds) + 5),
+        "ROBOWB_TORCHRUN_SECONDS": str(math.ceil(spec.settings.grace_seconds) + 5),
         "OMP_NUM_THREADS": str(spec.options.threads),
         # A kernel's own backend cannot draw outside the kernel.
         "MPLBACKEND": "agg",

@@ -10,6 +10,8 @@ import contextlib
 import hashlib
 import os
 import select
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,11 +19,11 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.files import read_json, write_json
+from ..base.files import read_json, write_atomic, write_json
 from ..base.processes import kept_from_forks, kill_family
 from ..base.progress import note, shown
 from ..base.signals import JOB_VARIABLE, STOP_SIGNALS, StopRequest
@@ -110,9 +112,21 @@ def _follow(metrics: Path) -> Iterator[bytes]:
                     yield line
 
 
+def _ledger(run: RunFolder, mode: str) -> Path:
+    """The keys of the rows that were sent online, or are in the offline folder."""
+    return run.path / f"wandb/sent-{mode}.txt"
+
+
+def _on_the_server(run: RunFolder, offline: Sequence[Path]) -> set[str]:
+    synced = any(file for folder in offline for file in folder.glob("*.synced"))
+    ledgers = [_ledger(run, mode) for mode in ["online", *["offline"] * synced]]
+    return {key for ledger in ledgers if ledger.exists() for key in ledger.read_text().split()}
+
+
 def _log_rows(run: RunFolder, mode: str, project: str) -> None:
     import wandb
 
+    superseded = sorted(run.path.glob(f"wandb/offline-run-*-{run.manifest['id']}*"))
     client, record = _open(wandb, run, mode, project)
     write_json(run.path / "wandb/status.json", record)
     client.config.update(run.manifest["parameters"], allow_val_change=True)
@@ -120,9 +134,9 @@ def _log_rows(run: RunFolder, mode: str, project: str) -> None:
     client.define_metric("*", step_metric="step")
 
     # Rows count as sent once W&B has finished cleanly. Otherwise the next launch sends them again.
-    ledger = run.path / f"wandb/sent-{record['mode']}.txt"
-    sent = set(ledger.read_text().split() if ledger.exists() else [])
-    new = []
+    same_project = run.manifest.get("wandb", {}).get("project", project) == project
+    adds = record["mode"] == "online" and same_project
+    sent = _on_the_server(run, superseded) if adds else set()
     for line in _follow(run.path / "metrics.jsonl"):
         row = parse_row(line)
         key = hashlib.blake2b(line, digest_size=8).hexdigest()
@@ -136,12 +150,12 @@ def _log_rows(run: RunFolder, mode: str, project: str) -> None:
                 values |= _media(wandb, run.path / "media" / step_name(row["step"]))
             client.log({"step": row["step"], **values})
             sent.add(key)
-            new.append(key)
     state = run.status["state"]
     client.summary.update({"state": state, **(run.result or {}).get("metrics", {})})
     client.finish(exit_code=int(state == "failed"))
-    with ledger.open("a") as file:
-        file.write("".join(f"{key}\n" for key in new))
+    write_atomic(_ledger(run, record["mode"]), "".join(f"{key}\n" for key in sorted(sent)))
+    for folder in superseded:
+        shutil.rmtree(folder)
 
 
 def _end_soon_after_the_launcher() -> None:
@@ -165,7 +179,8 @@ class _Uploader:
         self._status = spec.path / "wandb/status.json"
         self._status.unlink(missing_ok=True)
         mode = str(spec.options.wandb_mode)
-        project = spec.settings.wandb_project
+        variables = map(os.environ.get, ["ROBOWB_WANDB_PROJECT", "WANDB_PROJECT"])
+        project = next(filter(None, variables), spec.settings.wandb_project)
         self.record: dict[str, Any] = {
             "project": project,
             "asked": mode,
@@ -206,9 +221,8 @@ class _Uploader:
         """Tell the user, once, how W&B was opened, and if it has failed."""
         if not self.record["mode"] and self._status.exists():
             self.record |= (record := read_json(self._status))
-            offline = (
-                f"offline, into {shown(self._status.parent)}. `wandb sync` uploads that later."
-            )
+            folder = shlex.quote(shown(self._status.parent))
+            offline = f"offline. To upload that later: wandb sync {folder}/offline-run-*"
             if record["reason"]:
                 note(f"Warning: W&B is not online ({record['reason']}). It logs {offline}")
             else:

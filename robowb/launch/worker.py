@@ -22,6 +22,7 @@ from typing import Any
 from ..base.errors import BadInput
 from ..base.files import write_json
 from ..base.heartbeat import Heartbeat, RankPhase
+from ..base.processes import GPU_VARIABLE
 from ..base.signals import StopRequest, ask_to_stop, stop_on_signals
 from ..engine.options import LaunchSpec
 from ..runs.job_record import hold_as_rank, stop_requested
@@ -92,6 +93,9 @@ def _train(
 def _run_rank(
     spec: LaunchSpec, exchange: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest
 ) -> None:
+    if devices := spec.options.devices:
+        # Merely unpickling the method may import a simulator, and open its display.
+        os.environ[GPU_VARIABLE] = str(devices[int(os.environ["LOCAL_RANK"])])
     payload = pickle.loads((exchange / "payload").read_bytes())
     try:
         _train(spec, payload.open()(spec.path), exchange, rank, heartbeat, stop)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['STOP_REASON', 'SWEEP_FORMAT', 'SWEEP_FILE', 'UNKNOWN', 'JOB_RECORD_FORMAT', 'JOB_RECORD', 'OPEN', 'is_held',
            'request_stop', 'stop_requested', 'forget_stop', 'wait_until_free', 'hold', 'hold_as_rank', 'read_sweep',
-           'first_version', 'all_versions', 'new_version', 'latest_version', 'make_latest', 'ask', 'QueueEntry',
-           'Queue', 'cancel', 'requeue', 'read_job_record', 'set_job_state', 'new_job_record', 'hand_over', 'is_open',
-           'queued_job', 'withdraw', 'withdrawn']
+           'first_version', 'all_versions', 'new_version', 'latest_version', 'make_latest', 'on_cluster', 'ask',
+           'QueueEntry', 'Queue', 'cancel', 'requeue', 'read_job_record', 'set_job_state', 'new_job_record',
+           'hand_over', 'is_open', 'queued_job', 'withdraw', 'withdrawn']
 
 # %% ../../nbs/runs/job_record.ipynb #6f2fef3a
 import contextlib
@@ -16,7 +16,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -178,9 +178,17 @@ def make_latest(place: Path) -> None:
     write_atomic(_pointer(place), f"{_number(place)}\n")
 
 # %% ../../nbs/runs/job_record.ipynb #3c63a1e9
+_USERS_DEFAULTS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS")
+
+
+def on_cluster(cluster: str | None) -> list[str]:
+    """The option that sends a command to another cluster than this machine's own."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
 def ask(*words: str) -> subprocess.CompletedProcess[str]:
     """Run one of Slurm's commands. The user's own filters and layouts for it do not apply."""
-    own = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    own = {k: v for k, v in os.environ.items() if not k.startswith(_USERS_DEFAULTS)}
     return subprocess.run(
         words, capture_output=True, text=True, errors="replace", env=own, start_new_session=True
     )
@@ -200,26 +208,29 @@ class Queue:
     """A snapshot of Slurm's queue, taken on first use. Make a new one to refresh it."""
 
     def __init__(self) -> None:
-        self._users: dict[int, dict[str, QueueEntry] | None] = {}
+        self._asked: dict[tuple[int, str | None], dict[str, QueueEntry] | None] = {}
 
-    def entry(self, job: str, user: int) -> QueueEntry | None:
-        """A job of a user, unless it has left the queue or this machine has no Slurm."""
-        if user not in self._users:
+    def entry(self, slurm: Mapping[str, Any]) -> QueueEntry | None:
+        """The job of a record's `slurm`, unless it has left the queue or there is no Slurm here."""
+        user, cluster = whose = slurm["user"], slurm.get("cluster")
+        if whose not in self._asked:
+            which = [f"--user={user}", *on_cluster(cluster)]
             try:
-                answer = ask("squeue", "-ahr", f"--user={user}", "--format=%i|%T|%r")
+                answer = ask("squeue", "-ahr", *which, "--format=%i|%T|%r")
                 rows = (line.split("|", 2) for line in answer.stdout.splitlines())
                 found = {name: QueueEntry(*rest) for name, *rest in rows if rest}
-                self._users[user] = None if answer.returncode else found
+                self._asked[whose] = None if answer.returncode else found
             except FileNotFoundError:
-                self._users[user] = {}
+                self._asked[whose] = {}
         # While the controller is down, a job must not be presumed dead and submitted again.
-        return UNKNOWN if (jobs := self._users[user]) is None else jobs.get(job)
+        return UNKNOWN if (jobs := self._asked[whose]) is None else jobs.get(slurm["job"])
 
 
-def cancel(jobs: list[str]) -> None:
-    """Take jobs out of the queue."""
-    if jobs:
-        ask("scancel", *jobs)
+def cancel(jobs: Sequence[Mapping[str, Any]]) -> None:
+    """Take jobs out of the queue, given their records' `slurm`."""
+    for cluster in {own.get("cluster") for own in jobs}:
+        there = [own["job"] for own in jobs if own.get("cluster") == cluster]
+        ask("scancel", *on_cluster(cluster), *there)
 
 
 def requeue(job: str) -> str | None:
@@ -287,7 +298,7 @@ def is_open(place: Path, queue: Queue) -> bool:
     if not (record := read_job_record(place)) or record["state"] not in OPEN:
         return False
     slurm = record.get("slurm")
-    return bool(queue.entry(slurm["job"], slurm["user"])) if slurm else is_held(place.parent)
+    return bool(queue.entry(slurm)) if slurm else is_held(place.parent)
 
 
 def queued_job(place: Path) -> str | None:

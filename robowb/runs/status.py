@@ -38,7 +38,7 @@ from .search_record import OUTCOMES
 # %% ../../nbs/runs/status.ipynb #b5819f5c
 def _waiting(record: Mapping[str, Any], queue: Queue) -> dict[str, Any]:
     slurm = record.get("slurm")
-    entry = queue.entry(slurm["job"], slurm["user"]) if slurm else None
+    entry = queue.entry(slurm) if slurm else None
     if entry and entry.state != "RUNNING":
         why = entry.reason if entry.reason != "None" else entry.state.lower()
         return {"state": "queued", "reason": "; ".join(filter(None, [record["reason"], why]))}
@@ -152,10 +152,10 @@ def _unqueue(paths: Sequence[Path]) -> list[Path]:
         if not (is_open(path, queue) and (record := read_job_record(path))):
             continue
         slurm = record.get("slurm")
-        entry = slurm and queue.entry(slurm["job"], slurm["user"])
+        entry = slurm and queue.entry(slurm)
         if record["state"] == "queued" or (entry and entry.state == "PENDING"):
             set_job_state(path, "stopped", STOP_REASON)
-            cancelled += [slurm["job"]] if slurm else []
+            cancelled += [slurm] if slurm else []
         else:
             running.append(path)
     cancel(cancelled)

@@ -428,6 +428,11 @@ class VLA(PresetMethod):
             return Muon(groups, hidden_matrices(model), **adamw, fused=True)
         return torch.optim.AdamW(groups, **adamw, fused=True)
 
+    def before_step(self, model: Policy, step: Step) -> None:
+        """`loss` matches cached features by the backbone's hash. Under `fsdp` it is whole here."""
+        if self.cache_features and self.architecture == "compact" and model.backbone.frozen:
+            model.backbone.digest()
+
     def loss(self, model: Policy, batch: dict[str, Any], step: Step) -> dict[str, Any]:
         stale = "stale" in batch and step.number >= (self.staleness_start_step or 0)
         errors, distances = model._errors(batch, stale)
