@@ -7,9 +7,12 @@ SEED ?= 0
 B ?= loader
 # A thread that waits for work must sleep, and not spin on a core that another test could use.
 SHARING_CORES := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
+OLDEST := fit checkpoints resuming stopping ranks guards method_state identity growing_data stored
+OLDEST += wandb hardware reading formats lab_formats zarr depth caching converting editing hub
+OLDEST += lerobot_faults malformed_data data_check data_command data_parsers scaling training_on_data babyai command compare
 
 .PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test gpu-check bench
-.PHONY: browser-test wheel-test git-test site
+.PHONY: browser-test wheel-test git-test test-oldest site
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -27,6 +30,9 @@ test: dev ## every check that CI runs
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint cells
 	@# Tests often wait for a process, so three of them keep two cores busy.
 	$(SHARING_CORES) $(BIN)/pytest -n 3 --dist loadgroup
+
+test-oldest: setup ## the engine, the data layer and the demo on the lowest versions that are allowed
+	$(SHARING_CORES) scripts/oldest.sh -n 3 --dist loadgroup --without-extras $(OLDEST:%=tests/test_%.py)
 
 dev:
 	@scripts/setup.sh dev imagecodecs lerobot metaworld peers peft pusht reacher transformers wan
@@ -71,8 +77,8 @@ git-test: setup ## the same from the last commit, by its git URL
 site: dev ## build the manual and the notebooks into _docs/, with nbdev and Quarto
 	scripts/with_quarto.sh $(BIN)/python scripts/build_site.py
 
-gpu-check: dev ## the CUDA tests, and each method's reference model with its speed and memory
-	@$(BIN)/pytest -q -m gpu; tests=$$?; $(BIN)/python scripts/gpu_check.py && exit $$tests
+gpu-check: dev ## the CUDA tests, each method's reference model and the loop's speed, in one table
+	@$(BIN)/python scripts/gpu_check.py
 
 bench: setup ## run benchmarks/B.py beside its peer; the last line is JSON
 	@scripts/setup.sh peers

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,9 +10,26 @@ import pytest
 import torch
 from commands import ROBOWB, ROOT, call
 
+from robowb import BadInput
+
 USERS_ENVIRONMENT = dict(os.environ)
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-extras", action="store_true", help="skip tests that need LeRobot")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except (ModuleNotFoundError, BadInput) as error:
+        missing = re.search("needs lerobot|named 'lerobot'", str(error))
+        if missing and item.config.getoption("--without-extras"):
+            pytest.skip("needs the lerobot extra")
+        raise
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,14 +4,18 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from commands import call, weights_of
 from demonstrations import TINY, saved_bert, three_tasks, z_when_acting
+from large import Large
 from policies import Chunks, demonstrations
 from robots import observation, saved_vlm, two_robots
 from toys import Encoder, Everything, Line
 
 import robowb
 from nbs.examples import example
+from robowb.engine.dataloader import Batches, Samples, prefetched
+from robowb.engine.fsdp import OLDEST_TORCH
 from robowb.methods.babyai import BabyAI
 from robowb.methods.cte import CTE, Codes
 from robowb.methods.prise import Adapt, Pretrain, learn_vocabulary
@@ -34,18 +38,74 @@ def test_bf16_learns():
     assert run.result["metrics"]["validation_loss"] < run.rows("validation")[0]["loss"] / 10
 
 
-@pytest.mark.parametrize("nproc", [1, 2])
-def test_nccl_ranks_end_on_the_kernels_bits(nproc):
-    if torch.cuda.device_count() < nproc:
+def placed(ranks):
+    """The options for one of `RANKS`, on the last GPUs, where a wrong default would show."""
+    count = torch.cuda.device_count()
+    if ranks == "two ranks on one GPU over gloo":
+        return {"devices": [0, 0], "nproc": 2}
+    nproc = {"one": 1, "two": 2, "four": 4}[ranks.split()[0]]
+    if count < nproc:
         pytest.skip(f"needs {nproc} GPUs")
+    return {"devices": list(range(count - nproc, count)), "nproc": nproc, "launcher": "torchrun"}
+
+
+RANKS = ["one rank over NCCL", "two ranks on one GPU over gloo"]
+RANKS += ["two GPUs over NCCL", "four GPUs over NCCL"]
+
+
+class Placed(Large):
+    def evaluate(self, model, evaluation):
+        ones = torch.ones((), device=evaluation.device)
+        if dist.is_initialized():
+            dist.all_reduce(ones)
+        started = sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+        return super().evaluate(model, evaluation) | {"ranks": ones, "started": started}
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("how", ["the default sum", "fsdp"])
+def test_ranks_follow_one_process(how, ranks):
+    if how == "fsdp" and (ranks == RANKS[0] or torch.__version__ < OLDEST_TORCH):
+        pytest.skip(f"needs two ranks, and torch {OLDEST_TORCH}")
+    options = {"steps": 6, "batch_size": 32, "shards": 4, "lr": 1e-4, "clip": 0.5, "ema": 0.9}
+    options |= {"log_every": 1, "eval_every": 0, "save_every": 0}
+    where = placed(ranks)
+    # Its gradients fill several buckets.
+    method = Placed(width=1101)
+    several = robowb.fit(method, out="several", fsdp=how == "fsdp", **where, **options)
+    one = robowb.fit(method, out="one", nproc=1, **options)
+
+    for name in ("loss", "grad_norm"):
+        found, expected = ([row[name] for row in run.rows("train")] for run in (several, one))
+        assert found == pytest.approx(expected, rel=1e-3)
+    metrics = several.result["metrics"]
+    assert metrics["success"] == pytest.approx(one.result["metrics"]["success"], rel=1e-3)
+    assert (metrics["ranks"], metrics["started"]) == (where["nproc"], 1)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_the_deterministic_sum_ends_on_the_bits_of_one_process(ranks):
     options = {"steps": 7, "batch_size": 11, "shards": 4, "deterministic": True, "device": "cuda"}
-    kernel = robowb.fit(Everything(), out="kernel", launcher="kernel", **options)
-    ranks = robowb.fit(Everything(), out="ranks", launcher="torchrun", nproc=nproc, **options)
-    assert weights_of(kernel) == weights_of(ranks)
+    several = robowb.fit(Everything(), out="several", **placed(ranks), **options)
+    one = robowb.fit(Everything(), out="one", launcher="kernel", **options)
+    assert weights_of(one) == weights_of(several)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pinned_batches_arrive_whole_on_their_own_stream_while_the_gpu_is_busy(workers):
+    rows = torch.arange(64.0)[:, None].repeat(1, 2**18)
+    batches = Batches(Samples(rows), lambda number: [number], 1, range(1), key=(0,))
+    assert batches[0].pin_memory().shards[0].is_pinned()
+    busy = torch.rand(4096, 4096, device="cuda")
+    extremes = []
+    for batch in prefetched(batches.load(range(64), workers, pin=True), torch.device("cuda", 0)):
+        torch.mm(busy, busy)
+        extremes.append(torch.stack([*batch.shards[0].aminmax()]))
+    assert torch.stack(extremes).tolist() == [[number, number] for number in range(64)]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_run_that_changes_its_launcher_on_the_way_ends_on_the_same_bits(monkeypatch, precision):
+def test_a_run_that_is_resumed_with_another_launcher_ends_on_the_same_bits(monkeypatch, precision):
     options = {"steps": 7, "batch_size": 11, "shards": 4, "deterministic": True, "device": "cuda"}
     options |= {"precision": precision, "schedule": "cosine", "nproc": 1, "workers": 1}
     unbroken = robowb.fit(Everything(), out="unbroken", **options)
@@ -237,7 +297,7 @@ def test_between_log_steps_nothing_waits_for_the_gpu():
     assert run.rows("train")[-1]["seconds_compute"] > 0
 
 
-def test_a_bad_step_between_log_steps_spares_the_weights_on_the_gpu(monkeypatch):
+def test_the_late_guard_spares_the_weights_a_bad_step_between_log_steps(monkeypatch):
     class Diverging(Line):
         divergence_is_result = True
 
