@@ -57,7 +57,7 @@ def evict(dataset: Path) -> None:
     os.sync()
     for file in filter(Path.is_file, dataset.rglob("*")):
         with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
 
 
 def ours(dataset: Path, size: str, steps: int) -> Trained:

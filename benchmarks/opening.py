@@ -110,7 +110,7 @@ def write_metadata(root: Path, is_v3: bool, lengths: Any) -> None:
 
 def private_megabytes() -> float:
     """Memory that this process alone has written. Mapped files are shared, and do not count."""
-    return float(sum(part.private_dirty for part in psutil.Process().memory_maps()) / 1e6)
+    return float(sum(part.private_dirty for part in psutil.Process().memory_maps()) / 1e6)  # type: ignore[attr-defined]
 
 
 def worker_megabytes(root: str) -> float:

@@ -111,7 +111,7 @@ def measure(name: str, camera: str, by_pillow: Any, **options: Any) -> dict[str,
 
 
 def main() -> None:
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # type: ignore[attr-defined]
     cases = [measure("two_room", "pixels", two_room_by_pillow)]
     for body in BODIES:
         for camera in ("overhead", "wrist"):

@@ -1,7 +1,7 @@
-"""`make gpu-check`: the CUDA tests, each method's `reference` model and the loop's speed, as a table.
+"""`make gpu-check`: the CUDA tests, the loop's speed and each method's `reference` model.
 
-Usage: gpu_check.py [PART ...], where a part is `tests`, `loop` or a method. The table is also written
-to gpu_check.md. Without a GPU, the methods' steps are done on fake tensors.
+Usage: gpu_check.py [PART ...], where a part is `tests`, `loop` or a method. The table is also
+written to gpu_check.md. Without a GPU, the methods' steps are done on fake tensors.
 """
 
 import functools

@@ -45,7 +45,7 @@ def bare(method: Regression, device: str) -> list[tuple[float, float]]:
             batch = data.index_select(0, torch.from_numpy(stream_indices(0, step, BATCH, ROWS)))
             batch = batch.pin_memory().to(device, non_blocking=True) if device != "cpu" else batch
             optimizer.zero_grad()
-            (loss := method.loss(model, batch, None)).backward()  # type: ignore[no-untyped-call]
+            (loss := method.loss(model, batch, None)).backward()
             optimizer.step()
             total += loss.detach()
         mean = total.item() / LOG_EVERY

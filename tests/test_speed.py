@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -190,11 +191,10 @@ def test_compiling_without_a_compiler_says_what_to_do(monkeypatch, tmp_path):
 )
 def test_reference_models_keep_to_their_device_and_the_engine_never_waits(monkeypatch, names):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    *_, last = lines = call(
-        sys.executable, ROOT / "scripts/gpu_check.py", *names
-    ).stdout.splitlines()
-    never = {line.split()[0] for line in lines if "waits for it 0 times" in line}
-    assert never == set(names) - {"cte", "vla"} and "NOT run on hardware" in last
+    said = call(sys.executable, ROOT / "scripts/gpu_check.py", "loop", *names).stdout
+    assert (table := Path("gpu_check.md").read_text()) in said and "NOT run on hardware" in table
+    never = re.findall(r"(?m)^\| (\w+): .*waits for it 0 times", table)
+    assert set(never) == set(names) - {"cte", "vla"} and "and a bare loop" in table
 
 
 def test_no_process_has_imported_what_it_does_not_use_by_the_first_step():

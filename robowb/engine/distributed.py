@@ -242,7 +242,7 @@ class GradientSum:
 
         Returns the share of that gradient which the loss's other inputs have got.
         """
-        objective.backward()  # type: ignore[no-untyped-call]
+        objective.backward()
         for parameter in self.parameters if self._ranks.rank else ():
             parameter.grad = None
         return 1.0

@@ -112,7 +112,7 @@ class _OnDemand(dict[str, Any]):
 
 
 class _WithoutGradient(nn.Parameter):
-    @property  # type: ignore[misc]
+    @property
     def grad(self) -> NoReturn:  # type: ignore[override]
         raise BadInput(
             "With fsdp, no rank has a whole gradient, so a hook cannot read .grad. Its norm is "
@@ -122,7 +122,7 @@ class _WithoutGradient(nn.Parameter):
 
 class _Replaced(nn.Parameter):
     @classmethod
-    def __torch_function__(cls, *call: Any, **keywords: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_function__(cls, *call: Any, **keywords: Any) -> NoReturn:
         raise BadInput(
             "fsdp replaces the model's parameters, and the method still uses an old one that it "
             "has kept in a variable or a list. Take it from the model each time: model.head.weight."
@@ -226,7 +226,6 @@ class ShardedModel:
             for name, parameter in module.named_parameters(recurse=False)
         ]
 
-        @torch.compiler.disable
         def watch(*call: Any) -> None:
             for module, name, sharded in places:
                 whole = getattr(module, name)
@@ -236,7 +235,7 @@ class ShardedModel:
                         lambda _, sharded=sharded: self.touched.add(sharded)
                     )
 
-        layer.register_forward_pre_hook(watch)
+        layer.register_forward_pre_hook(torch.compiler.disable(watch))
 
     def around[Result](self, hook: Callable[..., Result]) -> Callable[..., Result]:
         """A hook of the method, which now finds each weight gathered when it needs it."""
