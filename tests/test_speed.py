@@ -192,7 +192,8 @@ def test_compiling_without_a_compiler_says_what_to_do(monkeypatch, tmp_path):
 def test_reference_models_keep_to_their_device_and_the_engine_never_waits(monkeypatch, names):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     said = call(sys.executable, ROOT / "scripts/gpu_check.py", "loop", *names).stdout
-    assert (table := Path("gpu_check.md").read_text()) in said and "NOT run on hardware" in table
+    table = Path("gpu_check.md").read_text()
+    assert table in said and "NOT run on hardware" in table
     never = re.findall(r"(?m)^\| (\w+): .*waits for it 0 times", table)
     assert set(never) == set(names) - {"cte", "vla"} and "and a bare loop" in table
 
