@@ -18,7 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-extras", action="store_true", help="skip tests that need LeRobot")
+    parser.addoption("--without-extras", action="store_true", help="skip tests that need an extra")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -26,9 +26,9 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except (ModuleNotFoundError, BadInput) as error:
-        missing = re.search("needs lerobot|named 'lerobot'", str(error))
+        missing = re.search("comes with robowb's '.*' extra|named 'lerobot'", str(error))
         if missing and item.config.getoption("--without-extras"):
-            pytest.skip("needs the lerobot extra")
+            pytest.skip("needs an extra")
         raise
 
 

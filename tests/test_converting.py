@@ -94,6 +94,8 @@ def test_a_conversion_to_lerobot_records_what_it_changed(capsys):
 @pytest.mark.xdist_group("lerobot")
 @pytest.mark.parametrize("to", ["hdf5", "webdataset", "lerobot"])
 def test_a_conversion_that_fails_halfway_leaves_nothing(to):
+    if to == "lerobot":
+        pytest.importorskip("lerobot")
     root = record("set", LENGTHS, "v2.1")
     episodes = open_dataset(root)
     cut(root / f"videos/chunk-000/{TOP}/episode_000005.mp4", 0.1)

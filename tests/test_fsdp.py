@@ -97,6 +97,17 @@ class Reaching(Large):
         return (model.stem(x) @ model.blocks[0].narrow.weight).sum()
 
 
+class Penalised(Large):
+    def loss(self, model, x, step):
+        squares = sum(weight.square().sum() for weight in model.parameters())
+        return {"fit": robowb.Term(model.encode(x).mean()), "l2": robowb.Term(squares)}
+
+
+class Factoring(Large):
+    def build_optimizer(self, model, lr):
+        return torch.optim.Adafactor(model.parameters(), lr)
+
+
 class Keeping(Large):
     def build_model(self):
         model = super().build_model()
@@ -124,7 +135,9 @@ class Diverging(Large):
     "cls, words",
     [
         (Skipping, r"Rank 0 came to the weights of blocks.0, and rank 1 to .* blocks.1.*layers_to"),
-        pytest.param(Reaching, r"loss\(\) at line \d+ of test_fsdp.py uses them", marks=slow),
+        pytest.param(Reaching, r"loss\(\) at line \d+ of test_fsdp.py uses a layer", marks=slow),
+        pytest.param(Penalised, "The term 'l2' uses a layer's weights", marks=slow),
+        pytest.param(Factoring, "Adafactor cannot update weights that fsdp", marks=slow),
         pytest.param(Keeping, "still uses an old one", marks=slow),
         pytest.param(Peeking, "cannot read .grad", marks=slow),
         pytest.param(Diverging, "because of sample 37 ", marks=slow),

@@ -17,7 +17,7 @@ from malformed import CASES, DATA, VIDEO, demos, flat, npz, pack, sample_member,
 from recordings import TOP, assert_aligned, edit_info, edit_table, record
 
 import robowb
-from robowb.data.formats import _files_of
+from robowb.data.hub import _files_of
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +58,7 @@ def test_a_template_does_not_lead_outside(template):
         paths = {k: template.replace("CWD", os.getcwd()).format(v) for k, v in paths.items()}
         edit_info(root, lambda info, paths=paths: info.update(paths))
         assert f"{file}: is not there" in verdict(root)
-        assert _files_of(root, np.array([0])) == [DATA, "meta/*", VIDEO]
-
-
-def test_a_camera_is_no_pattern_for_the_hub():
-    assert "videos/[*]/chunk-000/file-000.mp4" in _files_of(
-        record("set", {0: 2}, cameras=["*"]), np.array([0])
-    )
+        assert _files_of(root, np.array([0])) == [(DATA,), (VIDEO,)]
 
 
 @pytest.mark.parametrize("path", ["../0.png", "link/../0.png", "CWD/0.png"])

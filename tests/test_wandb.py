@@ -121,6 +121,7 @@ class Server(http.server.BaseHTTPRequestHandler):
             (self.path, asked := json.loads(body) if self.command == "POST" else {})
         )
         answer = {"viewer": {"id": "1", "entity": "lab", "username": "lab"}}
+        answer["serverInfo"] = {"features": []}
         if "upsertBucket" in asked.get("query", ""):
             project = {"id": "1", "name": "robowb", "entity": {"id": "1", "name": "lab"}}
             answer = {

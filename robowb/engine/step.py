@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.observing import TRACERS
+from ..base.progress import note
 from ..base.signals import StopRequest
 from ..data.rng import seed_all
 from ..data.windows import Sampled
@@ -29,7 +30,7 @@ from .distributed import GradientSum, Ranks, gradient_sum
 from .ema import Ema
 from .fsdp import ShardedModel, ShardedSum, sharded_norm
 from .growing_data import Grown
-from .layers import checkpoint_activations
+from .layers import checked_layers, checkpoint_activations
 from .loss_terms import LossStats, ShardLosses, TermScores, sort_losses
 from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
@@ -42,7 +43,6 @@ from robowb.engine.optimizer import (
     new_optimizer,
 )
 from .options import Options
-from .sharded_tensors import mixing_allowed
 from .timer import PhaseTimer
 
 # %% ../../nbs/engine/step.ipynb #2e353c6a
@@ -435,7 +435,16 @@ class Learner:
         ranks = self.ranks
         divided = training and options.fsdp and ranks.size > 1
         recomputed = training and options.activation_checkpointing
-        layers = self.method.layers_to_shard(model) if divided or recomputed else []
+        layers = []
+        if divided or recomputed:
+            layers = checked_layers(self.method.layers_to_shard(model), model)
+            if not layers:
+                lost = (
+                    "activation_checkpointing saves nothing"
+                    if recomputed
+                    else "fsdp gathers all weights at once"
+                )
+                note(f"Warning: the method's layers_to_shard() lists no layer, so {lost}.")
         # AdamW has two moments for each weight. The size of another optimiser's state is unknown.
         moments = 0 if self._own_optimizer else 2
         needed = memory_needed(model, options if training else None, moments)
@@ -501,7 +510,7 @@ class Learner:
         has_hook = overrides(self.method, "after_step")
         if has_hook or self._own_optimizer:
             seed_all(step.seed, "update", step.number)
-        with mixing_allowed(bool(self.sharded)):
+        with self.sharded.updating(optimizer) if self.sharded else contextlib.nullcontext():
             if self.options.clip:
                 nn.utils.clip_grads_with_norm_(trained, self.options.clip, norm)
             optimizer.step()

@@ -38,6 +38,7 @@ from ..base.values import several
 from ..data.rng import fork_rng
 from ..engine.devices import memory_advice, torch_settings
 from ..engine.distributed import Ranks
+from ..engine.fsdp import USED_OUTSIDE
 from ..engine.loop import Loop
 from ..engine.options import LaunchSpec
 from ..engine.pretrained import describe_keys
@@ -295,11 +296,7 @@ def explained(error: BaseException, spec: LaunchSpec) -> Explained | None:
         when = f" on asking for {asked[1]}" if asked else ""
         return RunFailed(f"{where} ran out of memory{when}. {memory_advice(spec.options)}")
     if spec.options.fsdp and "mixed torch.Tensor and DTensor" in text:
-        return BadInput(
-            f"With fsdp, a layer's weights are whole only while that layer is called, and "
-            f"{_users_place(error)} uses them otherwise. Leave that layer out of the method's "
-            "layers_to_shard(self, model), or list its parts there."
-        )
+        return BadInput(f"{_users_place(error)} {USED_OUTSIDE}")
     if text.startswith("DataLoader worker "):
         return RunFailed(
             "A loader worker died: it was killed, or it crashed. If the system is short of memory, "

@@ -95,6 +95,8 @@ class _Store:
     def close(self) -> None:
         if self._zip:
             self._zip.close()
+            # An older zarr cannot close a zip file that nothing was read from.
+        with contextlib.suppress(AttributeError):
             self._store.close()
 
     def content(self, file: str) -> bytes:
