@@ -126,11 +126,12 @@ class Server(http.server.BaseHTTPRequestHandler):
             project = {"id": "1", "name": "robowb", "entity": {"id": "1", "name": "lab"}}
             answer = {
                 "upsertBucket": {
+                    "inserted": True,
                     "bucket": {
                         "id": "1",
                         "name": asked["variables"].get("name"),
                         "project": project,
-                    }
+                    },
                 }
             }
         if "createRunFiles" in asked.get("query", ""):
