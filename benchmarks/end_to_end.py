@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from _notebooks import timed, write_notebook
 from _rounds import alternate, conclude, middle, ratios, spread
-from loader import BATCH, EPISODES, LENGTH, SIZE, panning_scenes, require_torchcodec
+from loader import BATCH, EPISODES, LENGTH, video_dataset
 from safetensors.torch import load_file
 
 import robowb
@@ -114,11 +114,7 @@ def best_settings(dataset: Path, size: str) -> tuple[int, int]:
 
 
 def main(folder: Path) -> None:
-    require_torchcodec()
-    os.environ["ROBOWB_CACHE_DIR"] = str(folder / "cache")
-    scenes = robowb.open_dataset(panning_scenes(folder / "scenes.h5"))
-    dataset = scenes.convert(folder / "dataset", "lerobot", size=SIZE, codec="av1")
-    (folder / "scenes.h5").unlink()
+    dataset = video_dataset(folder)
     best = functools.cache(functools.partial(best_settings, dataset))
     cases = dict[str, Any]()
     for size, epochs in CASES:

@@ -6,6 +6,7 @@ All loaders give 256 px frames as bytes, with state and action. Each runs at its
 workers, after a warm-up, with the files in the page cache.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -13,13 +14,14 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 import torch
+from _rounds import alternate
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -104,32 +106,51 @@ def require_torchcodec() -> None:
         raise SystemExit("The peer needs FFmpeg's libraries: apt install ffmpeg") from None
 
 
-def main(folder: Path) -> None:
+def video_dataset(folder: Path) -> Path:
+    """The dataset, in a folder that also gets an empty cache."""
     os.environ["ROBOWB_CACHE_DIR"] = str(folder / "cache")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     require_torchcodec()
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
     source = robowb.open_dataset(os.environ.get("DATA") or panning_scenes(folder / "scenes.h5"))
     root = source.convert(folder / "dataset", "lerobot", size=SIZE, codec="av1")
     (folder / "scenes.h5").unlink(missing_ok=True)
     os.sync()
+    return root
+
+
+def lerobots(root: Path) -> Any:
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    return LeRobotDataset("local/x", root=root, video_backend="torchcodec", return_uint8=True)
+
+
+def race(
+    loaders: Mapping[str, Loader], rounds: int = ROUNDS
+) -> tuple[dict[str, list[float]], dict[str, int]]:
+    """Each loader's samples a second in each round, and its best number of workers."""
+    counts = sorted({0, cores(), cores() + 1})
+    trials = {
+        name: {count: round(samples_per_second(loader, count)) for count in counts}
+        for name, loader in loaders.items()
+    }
+    print("samples a second, by workers:", trials)
+    best = {name: max(trial, key=trial.__getitem__) for name, trial in trials.items()}
+    timed = {k: functools.partial(samples_per_second, v, best[k]) for k, v in loaders.items()}
+    return alternate(timed, rounds), best
+
+
+def main(folder: Path) -> None:
+    root = video_dataset(folder)
     began = time.perf_counter()
     cached = robowb.Windows(robowb.open_dataset(root))
     build_seconds = time.perf_counter() - began
     streamed = robowb.Windows(cached.episodes, cache=False)
-    dataset = LeRobotDataset("local/x", root=root, video_backend="torchcodec", return_uint8=True)
+    dataset = lerobots(root)
     check_same_work(dataset, cached, streamed)
 
     loaders = {"cached": ours(cached), "streamed": ours(streamed), "peer": theirs(dataset)}
-    counts = sorted({0, 1, cores() // 2, cores(), cores() + 1, 2 * cores()})
-    trials = {k: {n: round(samples_per_second(v, n)) for n in counts} for k, v in loaders.items()}
-    best = {name: max(trial, key=trial.__getitem__) for name, trial in trials.items()}
-    print("samples a second, by workers:", trials)
-    rounds: dict[str, list[int]] = {name: [] for name in loaders}
-    for _, (name, loader) in itertools.product(range(ROUNDS), loaders.items()):
-        rounds[name].append(round(samples_per_second(loader, best[name])))
-
+    rates, best = race(loaders)
+    rounds = {name: list(map(round, own)) for name, own in rates.items()}
     fast, slow, peer = (statistics.median(rates) for rates in rounds.values())
     figures = {"ours": fast, "peer": peer, "unit": "samples/s", "ratio": round(fast / peer, 1)}
     figures |= {"streamed": slow, "streamed_ratio": round(slow / peer, 2)}

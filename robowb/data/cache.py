@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CACHE_FORMAT', 'SMALLEST_REMEMBERED', 'MANY_FILES', 'entry_path', 'write_recipe', 'entry_lock', 'changing', 'cached',
-           'entries', 'lack_of_budget', 'clear', 'signature', 'remembered', 'content_digest', 'content_digests']
+           'entries', 'lack_of_budget', 'room_for_a_part', 'clear', 'signature', 'remembered', 'content_digest',
+           'content_digests']
 
 # %% ../../nbs/data/cache.ipynb #8ce238bd
 import collections
@@ -132,6 +133,18 @@ def lack_of_budget(needed: int) -> str | None:
             "so. Choose a smaller size, or set cache_dir in settings.ini to another disk"
         )
     return None
+
+
+def room_for_a_part() -> int:
+    """The bytes that an entry may take if all of it does not fit.
+
+    A tenth of the budget is left for entries that are small or needed. A disk that could not take
+    twice as much gets nothing, because checkpoints need it too.
+    """
+    limits = settings()
+    left = 0.9 * limits.cache_budget_gb * 1e9 - sum(entry["bytes"] for entry in entries())
+    on_disk = free_bytes(limits.cache_dir) - limits.disk_floor_gb * 1e9
+    return int(left) if 0 < 2 * left < on_disk else 0
 
 
 def clear(dataset: Path | None = None) -> list[dict[str, Any]]:

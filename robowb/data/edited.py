@@ -205,6 +205,10 @@ class EditedSource(EpisodeSource):
             old = np.unique(self._positions[positions][parts == number])
             yield number, self._sources[number], self._cameras[camera][number], old
 
+    def frames_from_keyframe(self, camera: str) -> float:
+        cameras = zip(self._sources, self._cameras[camera], strict=True)
+        return max(source.frames_from_keyframe(own) for source, own in cameras)
+
     def contents(self, camera: str) -> NDArray[np.uint64]:
         olds = [
             s.contents(own) for s, own in zip(self._sources, self._cameras[camera], strict=True)

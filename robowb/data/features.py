@@ -30,6 +30,7 @@ from .frames import CachedRows, Frames
 from .images import Size
 from .index import Ints
 from .rng import threads
+from .streaming import frame_keys
 
 # %% ../../nbs/data/features.ipynb #e5db73b9
 FRAMES_AT_ONCE = 32
@@ -102,6 +103,8 @@ def encoding_on(encoder: nn.Module, devices: list[str]) -> Iterator[Encode]:
 # %% ../../nbs/data/features.ipynb #428ffaf7
 class Features(Frames):
     """An encoder's output for each of a camera's frames. `weights` is its `encoder_digest`."""
+
+    may_be_a_part = False
 
     def __init__(
         self,
@@ -179,7 +182,10 @@ class Features(Frames):
                 return store.get(self.positions)
 
     def live(self, positions: Ints, steps: Ints) -> NDArray[Any]:
-        frames = super().live(positions, steps)
+        unique, inverse = np.unique(frame_keys(positions, steps), return_inverse=True)
+        return np.asarray(self._encoded(super().live(unique >> 32, unique & (2**32 - 1)))[inverse])
+
+    def _encoded(self, frames: NDArray[Any]) -> NDArray[Any]:
         encoder = self.encoder
         device = "cpu"
         # A rank may use its own GPU. In a forked loader worker, CUDA counts as not started.

@@ -27,6 +27,9 @@ from .limits import Allowance, BadData, Unreadable, reading
 from .recognition import reader_for
 
 # %% ../../nbs/data/formats.ipynb #a865a0eb
+_VIDEOS = (".mp4", ".mkv", ".webm", ".mov", ".avi")
+
+
 class EpisodeSource:
     """An index of episodes, and the way to their images. A position is an episode's place in it."""
 
@@ -50,6 +53,10 @@ class EpisodeSource:
     ) -> Iterator[NDArray[Any]]:
         """An episode's images at some steps, or at all."""
         raise NotImplementedError
+
+    def frames_from_keyframe(self, camera: str) -> float:
+        """How many other frames must be decoded for one of a camera's, on average."""
+        return 0.0
 
     def file(self, position: int) -> Path:
         """The file with an episode's rows."""
@@ -98,6 +105,15 @@ class RawDataset(EpisodeSource):
 
     def file(self, position: int) -> Path:
         return self.reader.root.absolute() / self.index.file(position)
+
+    def frames_from_keyframe(self, camera: str) -> float:
+        filmed = np.flatnonzero(self.index.arrays[f"file/{camera}"] >= 0)[:16]
+        if not len(filmed) or not self.index.file(filmed[0], camera).endswith(_VIDEOS):
+            return 0.0
+        places = self.index.arrays[f"places/{camera}"]
+        keyframes = [places[self.index.rows(own), 1] for own in filmed[:, None]]
+        groups = sum(len(np.unique(own)) for own in keyframes)
+        return float(sum(map(len, keyframes)) / groups - 1) / 2
 
     def _cached(self, kind: str, build: Callable[[Path], None], what: str) -> Path:
         return cached(

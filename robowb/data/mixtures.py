@@ -86,6 +86,14 @@ class Weighted[Source: Sampled](Sampled):
         batch: dict[str, Any] = joined_batches(parts, np.argsort(np.argsort(source, kind="stable")))
         return batch
 
+    def _bytes_ahead(self) -> int:
+        return max(source._bytes_ahead() for source in self.sources)
+
+    def _expect(self, indices: Ints) -> None:
+        which = np.searchsorted(self._starts, indices, "right") - 1
+        for number, source in enumerate(self.sources):
+            source._expect(indices[which == number] - self._starts[number])
+
     def source_episodes(self) -> list[Episodes]:
         return [episodes for source in self.sources for episodes in source.source_episodes()]
 

@@ -48,6 +48,13 @@ class Sampled:
         """The samples at `indices`, stacked."""
         raise NotImplementedError
 
+    def _bytes_ahead(self) -> int:
+        """The memory that `_expect` takes for a sample. With 0, calling it gains nothing."""
+        return 0
+
+    def _expect(self, indices: Ints) -> None:
+        """Begin to prepare samples that will soon be taken. With none, forget those of before."""
+
     def digest(self) -> str:
         """A hash of the samples' content, which a run's contract records."""
         raise NotImplementedError
@@ -419,13 +426,24 @@ class Windows(Sampled):
             values = normalizer(torch.from_numpy(values)).numpy()
         return torch.from_numpy(np.where(finite, values, 0))
 
+    def _located(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Each window's episode and step `t`, as columns."""
+        which = np.searchsorted(self._ends, indices, "right")
+        return self.episodes._positions[which, None], (indices - self._origins[which])[:, None]
+
+    def _bytes_ahead(self) -> int:
+        return len(self._observed) * sum(own.bytes_ahead for own in self.camera_frames.values())
+
+    def _expect(self, indices: Ints) -> None:
+        positions, steps = self._located(indices)
+        observed = np.clip(steps + self._observed, 0, self.episodes._index.lengths[positions] - 1)
+        for frames in self.camera_frames.values():
+            frames.expect(positions, observed)
+
     def take(self, indices: Any) -> dict[str, Any]:
         """The windows at `indices`, as a batch."""
         index = self.episodes._index
-        indices = self.checked_indices(indices)
-        which = np.searchsorted(self._ends, indices, "right")
-        positions = self.episodes._positions[which, None]
-        steps = (indices - self._origins[which])[:, None]
+        positions, steps = self._located(self.checked_indices(indices))
         starts = index.starts[positions]
         last = index.lengths[positions] - 1
         observed, acted = (
@@ -528,7 +546,8 @@ class Windows(Sampled):
 
     def __repr__(self) -> str:
         kinds = {
-            "cached" if frames.stored else "streamed" for frames in self.camera_frames.values()
+            "cached" if frames.stored else "partly cached" if frames.part else "streamed"
+            for frames in self.camera_frames.values()
         }
         frames = f", frames {' and '.join(sorted(kinds))}" * bool(kinds)
         return (

@@ -18,13 +18,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from ..base.errors import BadInput
 from ..base.processes import follow_parent
 from ..base.signals import STOP_SIGNALS
 from ..data.dataset import Episodes
 from ..data.rng import seed_all
+from ..data.streaming import AHEAD_BYTES
 from ..data.windows import Sampled
 
 # %% ../../nbs/engine/dataloader.ipynb #c871505c
@@ -132,7 +139,19 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class Batches(Dataset[Batch]):
+class _Shares(IterableDataset[Batch]):
+    """Each loader worker's batches. torch takes one from each worker in turn."""
+
+    of_worker: Callable[[int], Generator[Batch]]
+
+    def __iter__(self) -> Generator[Batch]:
+        worker = get_worker_info()
+        assert worker is not None
+        return self.of_worker(worker.id)
+
+
+@dataclass
+class Batches:
     """The batches of a stream, by number. `key` seeds whatever is random in loading them."""
 
     samples: Samples
@@ -140,8 +159,11 @@ class Batches(Dataset[Batch]):
     shards: int
     own: range
     key: tuple[int | str, ...]
+    #: Whether `indices` may be asked for later batches early, as it depends on nothing else.
+    foreseeable: bool = True
 
-    def __getitem__(self, number: int) -> Batch:
+    def _chosen(self, number: int) -> Batch:
+        """A batch with its indices, and without its samples."""
         indices = as_array(self.indices(number)).astype(np.int64)
         if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")
@@ -150,22 +172,53 @@ class Batches(Dataset[Batch]):
         for shard in self.own:
             part = indices[shard * each + min(shard, longer) :][: each + (shard < longer)]
             if len(part):
-                if not self.samples.columns:
-                    seed_all(*self.key, "load", number, shard)
                 batch.indices[shard] = part
-                batch.shards[shard] = self.samples.take(part)
         return batch
+
+    def __getitem__(self, number: int) -> Batch:
+        batch = self._chosen(number)
+        for shard, part in batch.indices.items():
+            if not self.samples.columns:
+                seed_all(*self.key, "load", number, shard)
+            batch.shards[shard] = self.samples.take(part)
+        return batch
+
+    def _in_turn(self, numbers: Sequence[int], memory: int) -> Generator[Batch]:
+        """Some batches. Samples that gain from it (`data/streaming`) are told of the next ones."""
+        data = self.samples.data
+        each = data._bytes_ahead() if self.foreseeable and isinstance(data, Sampled) else 0
+        if not (each and numbers):
+            yield from (self[number] for number in numbers)
+            return
+        samples = sum(map(len, self._chosen(numbers[0]).indices.values()))
+        longest = max(1, memory // (2 * each * max(1, samples)))
+        nothing = np.zeros(0, np.int64)
+
+        def announce(stretch: Sequence[int]) -> None:
+            parts = [part for number in stretch for part in self._chosen(number).indices.values()]
+            if stretch:
+                data._expect(np.concatenate([nothing, *parts]))
+
+        # The first stretches are short, so that training begins soon.
+        first, length = 0, 1
+        try:
+            announce(numbers[:1])
+            while stretch := numbers[first : first + length]:
+                first, length = first + length, min(longest, 4 * length)
+                announce(numbers[first : first + length])
+                yield from (self[number] for number in stretch)
+        finally:
+            data._expect(nothing)
 
     def load(self, numbers: Sequence[int], workers: int, pin: bool = False) -> Generator[Batch]:
         """The batches with these numbers, prepared ahead by worker processes if there are any."""
         if not workers:
-            yield from (self[number] for number in numbers)
+            yield from self._in_turn(numbers, AHEAD_BYTES)
             return
         parent = os.getpid()
         loader = DataLoader(
-            self,
+            _Shares(lambda worker: self._in_turn(numbers[worker::workers], AHEAD_BYTES // workers)),
             batch_size=None,
-            sampler=numbers,
             num_workers=workers,
             pin_memory=pin,
             collate_fn=lambda batch: batch,

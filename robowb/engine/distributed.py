@@ -247,9 +247,10 @@ class GradientSum:
             parameter.grad = None
         return 1.0
 
-    def end_shard(self) -> None:
+    def end_shard(self, last: bool = True) -> None:
         """Call this after each of the rank's shards, in order, also after an empty one."""
-        self.touched |= {i for i, p in enumerate(self.parameters) if p.grad is not None}
+        if last:
+            self.touched |= {i for i, p in enumerate(self.parameters) if p.grad is not None}
 
     def send(self) -> None:
         """Begin to send what has not been sent."""
@@ -274,7 +275,7 @@ class TreeSum(GradientSum):
         self._spare += [bucket for _, bucket in self._branches]
         self._branches = []
 
-    def end_shard(self) -> None:
+    def end_shard(self, last: bool = True) -> None:
         super().end_shard()
         everything = range(len(self.parameters))
         leaves = 1

@@ -355,7 +355,7 @@ class ShardedSum(GradientSum):
         torch.autograd.backward([output, *roots], [torch.ones_like(output), *seeds])
         _agree(self._ranks, "the end of the backward pass")
 
-    def end_shard(self) -> None:
+    def end_shard(self, last: bool = True) -> None:
         used = self._model.touched
         self.touched = {number for number, own in enumerate(self.parameters) if own in used}
 

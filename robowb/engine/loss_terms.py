@@ -57,6 +57,16 @@ class ShardLosses:
         masked = any(term.count is not None and term.weight for term in self.terms.values())
         return (training and masked) or bool(self.gathers)
 
+    def lone_masked_term(self) -> str | None:
+        """The name of the only term that is trained on, if that is a masked sum."""
+        trained = [name for name, term in self.terms.items() if term.weight]
+        is_lone = len(trained) == 1 and not self.gathers
+        return trained[0] if is_lone and self.terms[trained[0]].count is not None else None
+
+    def outputs(self) -> list[Tensor]:
+        """The tensors from which a backward pass may start."""
+        return [*(term.value for term in self.terms.values()), *self.gathers.values()]
+
     def scores(self, device: torch.device) -> "TermScores":
         """The terms' sums and counts, without reading them from the device."""
         numbers: list[Tensor | float] = []

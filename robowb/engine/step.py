@@ -30,6 +30,7 @@ from .distributed import GradientSum, Ranks, gradient_sum
 from .ema import Ema
 from .fsdp import ShardedModel, ShardedSum, sharded_norm
 from .growing_data import Grown
+from .kept_graphs import GraphBudget
 from .layers import checked_layers, checkpoint_activations
 from .loss_terms import LossStats, ShardLosses, TermScores, sort_losses
 from .method import Method, Step, new_model, overrides
@@ -43,6 +44,7 @@ from robowb.engine.optimizer import (
     new_optimizer,
 )
 from .options import Options
+from .sharded_tensors import own_rows
 from .timer import PhaseTimer
 
 # %% ../../nbs/engine/step.ipynb #2e353c6a
@@ -108,6 +110,9 @@ class Pass:
             self.hook = sharded.around(self.hook)
             self._global_hook = sharded.around(method.global_loss)
         self._sharded = sharded
+        saves_memory = sharded or options.activation_checkpointing
+        # A compiled graph does not show its size.
+        self._budget = GraphBudget(model, allowed=not (saves_memory or options.compile))
         self._timer = timer
         self._sum = GradientSum([], ranks)
 
@@ -123,33 +128,40 @@ class Pass:
                 f"{batch.size} for step {step.number}. Fill the batch up, or drop it."
             )
         try:
-            forward = self.forward(batch, min(batch.shards), number) if batch.shards else None
+            # The forward passes that wait for their backward pass, by shard.
+            kept = {shard: self.forward(batch, shard, number) for shard in [*batch.shards][:1]}
 
             # A masked or global term must know the whole batch before any gradient is taken.
             whole = _WholeBatch()
-            if self._needs_whole_batch(batch, forward):
-                forward = forward if len(batch.shards) == 1 else None
-                whole.counts, rows = self._counts_and_rows(batch, number, forward)
+            needs_batch, divided_later = self._needs(batch, kept)
+            if divided_later:
+                whole.counts = {divided_later: batch.size}
+            elif needs_batch:
+                whole.counts, rows = self._counts_and_rows(batch, number, kept)
                 if rows[0]:
                     self._global_loss(rows, batch.size, number, whole)
 
             # Gradient accumulation: forward and backward, one shard at a time.
             results: _Results = {}
             buffers = self.buffers.originals
-            for shard in self.ranks.own(self.options.shards or 1):
+            own = self.ranks.own(self.options.shards or 1)
+            for shard in own:
                 if shard in batch.shards:
-                    forward = forward or self.forward(batch, shard, number)
-                    if shard == max(batch.shards):
+                    forward = kept.pop(shard, None) or self.forward(batch, shard, number)
+                    if shard + 1 not in batch.shards:
                         gradients.begin_last_backward()
                     if step.training:
                         self._backward(forward, shard, batch.size, whole)
                     results[shard] = forward.losses.scores(self.ranks.device), forward.losses.totals
                     if shard == 0:
                         buffers = forward.buffers
-                    forward = None
-                gradients.end_shard()
+                    del forward
+                gradients.end_shard(last=shard == own[-1])
 
-            return self._all_reduce(gradients, results, buffers, whole, number, stop)
+            result = self._all_reduce(gradients, results, buffers, whole, number, stop)
+            if divided_later:
+                self._divide(result.scores.counts(not self.ranks.queued)[divided_later], batch.size)
+            return result
         finally:
             self.buffers.install(self.buffers.originals)
 
@@ -220,25 +232,47 @@ class Pass:
 
     # Terms that depend on the whole batch
 
-    def _needs_whole_batch(self, batch: Batch, first: Forward | None) -> bool:
-        """Whether the loss has a masked or global term, judging by the rank's first shard."""
-        needs = bool(first and first.losses.needs_batch(self.step.training))
-        if batch.size < (self.options.shards or 1):
-            # A short batch leaves some rank without samples, and it must ask the others.
-            return any(self.ranks.gather(needs))
-        return needs
+    def _needs(self, batch: Batch, kept: Mapping[int, Forward]) -> tuple[bool, str | None]:
+        """Whether the loss needs the whole batch, and the term whose count can wait, if any."""
+        shards = self.options.shards or 1
+        needs: tuple[bool, str | None] = False, None
+        for first in kept.values():
+            if first.losses.needs_batch(self.step.training):
+                can_wait = shards > 1 and first.updates is None
+                needs = True, first.losses.lone_masked_term() if can_wait else None
+        # A short batch leaves some rank without samples, and it must ask rank 0.
+        return self.ranks.gather(needs)[0] if batch.size < shards else needs
+
+    def _divide(self, count: Tensor | float, in_its_place: int) -> None:
+        """Divide the gradient by a term's count, where it has been divided by another number."""
+        trained = [own for own in self._sum.parameters if own.grad is not None]
+        gradients = [own_rows(own.grad) for own in trained]
+        if isinstance(count, Tensor):
+            factor = (in_its_place / count).where(count != 0, 0).float()
+            if gradients:
+                torch._foreach_mul_(gradients, factor)
+        elif count and gradients:
+            torch._foreach_mul_(gradients, in_its_place / count)
+        else:
+            self._sum.begin_step()
 
     def _counts_and_rows(
-        self, batch: Batch, number: int, first: Forward | None
+        self, batch: Batch, number: int, kept: dict[int, Forward]
     ) -> tuple[dict[str, Any], _Rows]:
         """A first round of forward passes, for each term's count and each shard's gathered rows."""
         ranks = self.ranks
+        budget = self._budget
+        budget.begin_round()
         mine = {}
         for shard in batch.shards:
-            losses = (first or self.forward(batch, shard, number)).losses
-            rows = {name: part.detach() for name, part in losses.gathers.items()}
-            mine[shard] = (losses.scores(ranks.device), rows)
-            del losses
+            forward = kept.pop(shard, None) or self.forward(batch, shard, number)
+            rows = {name: part.detach() for name, part in forward.losses.gathers.items()}
+            mine[shard] = (forward.losses.scores(ranks.device), rows)
+            budget.measure(forward.losses.outputs())
+            if budget.keeps or len(batch.shards) == 1 or not self.step.training:
+                kept[shard] = forward
+            del forward
+        budget.end_round()
         with self._timed_as_communication():
             shards = {k: v for share in ranks.gather_on_device(mine) for k, v in share.items()}
         _check_same_names({k: [*own.weights, *rows] for k, (own, rows) in shards.items()})
@@ -594,7 +628,8 @@ class Learner:
                 return samples.data.indices(step.seed, step.number, step.batch_size)
             return self.method.indices(samples.size, step)
 
-        return self.batches_of(samples, indices, "train")
+        batches = self.batches_of(samples, indices, "train")
+        return dataclasses.replace(batches, foreseeable=not own_indices)
 
     def training_batches(self, first: int) -> Generator[Batch]:
         """The batches from step `first` on, on the device. None is loaded before its round."""
