@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -17,9 +18,12 @@ from commands import ROBOWB, cli, wait_until
 from recordings import TOP, marked, record, write_video
 from toys import Encoder
 
+import robowb
 from robowb import Windows, open_dataset
 from robowb.data import features
 from robowb.data.cache import clear, entries
+from robowb.data.video import Video
+from robowb.engine.dataloader import Batches, Samples
 
 LENGTHS = {0: 20, 1: 14, 2: 17}
 
@@ -39,7 +43,7 @@ def sizes(kind):
 
 def test_what_does_not_fit_is_streamed_with_the_same_samples(monkeypatch, capsys):
     episodes = open_dataset(record("set", LENGTHS))
-    monkeypatch.setenv("ROBOWB_CACHE_BUDGET_GB", "5e-5")
+    monkeypatch.setenv("ROBOWB_CACHE_BUDGET_GB", "3e-5")
     streamed = Windows(episodes, size=24, history=3, stride=4)
     assert "take 88.1 kB, which do not fit" in capsys.readouterr().err and sizes("frames") == []
 
@@ -144,3 +148,36 @@ def test_features_from_other_processes():
     live = encoded.take(*where)
     encoded.cache()
     assert encoded.stored and np.allclose(encoded.take(*where), live, atol=1e-6)
+
+
+def test_as_many_episodes_as_fit_are_cached_and_a_second_opening_adds_none(monkeypatch, capsys):
+    episodes = open_dataset(record("set", LENGTHS))
+    streamed = Windows(episodes, history=3, stride=4, cache=False)
+    monkeypatch.setenv("ROBOWB_CACHE_BUDGET_GB", "2.7e-4")
+    for _ in range(2):
+        partly = Windows(episodes, history=3, stride=4)
+        assert "67% of them are cached" in capsys.readouterr().err
+        assert sizes("frames") == [34 * 3 * 32 * 64] and "partly cached" in repr(partly)
+    assert torch.equal(everything(partly), everything(streamed))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_frames_far_from_a_keyframe_are_decoded_ahead_and_less_often(workers, monkeypatch):
+    windows = Windows(open_dataset(record("set", {0: 60, 1: 60})), history=2, cache=False)
+    mixed = robowb.Mixture([windows, Windows(windows.episodes, history=2, cache=False)])
+    batches = Batches(Samples(mixed), lambda n: mixed.indices(0, n, 4), 2, range(2), (0,))
+    decoded = multiprocessing.Value("i", 0)
+    picture = Video.picture
+
+    def counted(*arguments):
+        with decoded.get_lock():
+            decoded.value += 1
+        return picture(*arguments)
+
+    monkeypatch.setattr(Video, "picture", counted)
+    ahead = list(batches.load(range(85), workers))
+    with_foresight, decoded.value = decoded.value, 0
+    for number, batch in enumerate(ahead):
+        for shard, alone in batches[number].shards.items():
+            assert torch.equal(batch.shards[shard]["images"][TOP], alone["images"][TOP])
+    assert len(ahead) == 85 and with_foresight < 0.9 * decoded.value

@@ -23,6 +23,8 @@ from recordings import (
 )
 
 from robowb import BadInput, Mixture, Windows, open_dataset
+from robowb.data.formats import RawDataset
+from robowb.data.readers import reader
 
 THREE = {0: 20, 1: 14, 2: 17}
 EPISODES, ROWS = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
@@ -358,3 +360,16 @@ def test_values_that_are_not_finite_and_empty_instructions():
     window = Windows(episodes, chunk=3, normalize="standard")[24]
     assert window["action_valid"].tolist() == [True, False, True]
     assert window["action"].isfinite().all() and window["observation_valid"].all()
+
+
+def test_very_many_files_are_indexed_alike_in_other_processes(monkeypatch):
+    root = record("set", {0: 3, 1: 4, 2: 5, 3: 6}, "v2.1")
+    cut(root / "data/chunk-000/episode_000001.parquet")
+    cut(root / f"videos/chunk-000/{TOP}/episode_000002.mp4", 0.1)
+    copy = shutil.copytree(root, "copy")
+    by_threads = RawDataset(root).index
+    monkeypatch.setattr(reader, "MANY_FILES", 2)
+    monkeypatch.setattr(reader, "_LOT", 2)
+    by_processes = RawDataset(Path(copy)).index
+    assert by_processes.findings == by_threads.findings and len(by_threads.findings) == 2
+    np.testing.assert_equal(by_processes.arrays, by_threads.arrays)

@@ -1,5 +1,6 @@
 """Where a run's time goes, and that the tuned path changes no number. Benchmarks time it."""
 
+import collections
 import json
 import os
 import re
@@ -15,9 +16,10 @@ from toys import SHORT, Everything, Line
 
 import robowb
 from robowb.base.processes import cores
-from robowb.engine import checkpoint, distributed
+from robowb.engine import checkpoint, distributed, kept_graphs
 from robowb.engine.distributed import Ranks
 from robowb.engine.logger import RunLogger
+from robowb.engine.step import Pass
 from robowb.runs.metrics import PHASES, seconds_spent
 
 
@@ -88,6 +90,38 @@ def test_steps_wait_neither_for_the_disk_nor_for_a_checkpoints_memory(monkeypatc
 
     robowb.fit(Watched(), out="run", steps=20, save_every=15, eval_every=0, device="cpu")
     assert synced and new_memory and not any(new_memory)
+
+
+def test_small_graphs_are_kept_and_give_the_bits_of_a_replay(monkeypatch):
+    calls = collections.Counter()
+    forward = Pass.forward
+
+    def counted(self, batch, shard, number):
+        calls[number] += self.step.training
+        return forward(self, batch, shard, number)
+
+    monkeypatch.setattr(Pass, "forward", counted)
+    options = {"steps": 5, "batch_size": 12, "shards": 4, "device": "cpu", "eval_every": 0}
+    kept = robowb.fit(Everything(), out="kept", **options)
+    assert calls[4] == 4
+    monkeypatch.setattr(kept_graphs, "MOST_BYTES", 1000)
+    calls.clear()
+    assert weights_of(robowb.fit(Everything(), out="replayed", **options)) == weights_of(kept)
+    assert calls[4] == 8
+
+
+class Masked(Line):
+    def loss(self, model, batch, step):
+        errors, valid = (model(batch[0]) - batch[1]).square(), batch[0] > 0.5
+        return {"error": robowb.Term((errors * valid).sum(), valid.sum())}
+
+
+def test_a_lone_masked_term_has_the_same_bits_on_any_ranks():
+    options = SHORT | {"shards": 4, "deterministic": True, "clip": 0.5}
+    one = robowb.fit(Masked(), out="one", **options)
+    two = robowb.fit(Masked(), out="two", **options | {"steps": 9}).resume(steps=20, nproc=2)
+    assert weights_of(one) == weights_of(two)
+    assert one.load()[1].weight.item() > 1
 
 
 def test_a_finished_run_says_that_it_has_nothing_to_profile(capsys):

@@ -32,7 +32,7 @@ from robowb.analysis.comparison_tables import (
     to_latex,
     to_markdown,
 )
-from .curves import group_style, plot_groups, series, worth_plotting
+from .curves import MOST_PANELS, group_style, plot_groups, series, worth_plotting
 from .search_results import SearchResults, plot_trials
 from .statistics import FEWEST_SEEDS
 from robowb.base.display import (
@@ -410,7 +410,12 @@ def search_trials(comparison: Comparison) -> Shown:
 
 
 def every_curve(comparison: Comparison) -> Plot | Shown:
-    """The curves of every metric that has one."""
+    """The curves of the metrics that have one, up to a number that can be read."""
     if not any(member.run for member in comparison._members):
         return paragraph("There are no training runs here, and so no curves.")
-    return comparison.plot(comparison._curve_names())
+    names = comparison._curve_names()
+    figure = comparison.plot(names[:MOST_PANELS])
+    if not (left := len(names[MOST_PANELS:])):
+        return figure
+    more = f"{left} more metrics have a curve, which comparison.plot(NAME) draws."
+    return picture(figure.png(), "training curves") + paragraph(more)

@@ -84,8 +84,9 @@ def parallel_map[Item, Result](
         yield from map(function, items)
         return
     with process_pool(processes) as pool:
-        for future in [pool.submit(function, item) for item in items]:
-            yield future.result()
+        begun = collections.deque(pool.submit(function, item) for item in items)
+        while begun:
+            yield begun.popleft().result()
 
 # %% ../../nbs/base/processes.ipynb #09f194b9
 def threaded_map[Item, Result](

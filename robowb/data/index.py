@@ -11,7 +11,6 @@ __all__ = ['USUAL', 'MOST_TEXTS_AN_EPISODE', 'READERS_REVISION', 'WIDEST_COLUMN'
 import collections
 import functools
 import math
-import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -130,15 +129,29 @@ class _Form:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     parts: list[int] = field(default_factory=list)
+    _unwritten: list[bytes] = field(default_factory=list)
+    _rows: int = 0
 
     def extend_to(self, rows: int) -> None:
         """Pad with zeros for the episodes that lack this form. Users never see those rows."""
-        self.path.touch()
-        os.truncate(self.path, rows * self.dtype.itemsize * math.prod(self.shape))
+        with self.path.open("ab") as file:
+            file.writelines(self._unwritten)
+            file.truncate(rows * self.dtype.itemsize * math.prod(self.shape))
+        self._unwritten = []
+        self._rows = rows
+
+    def write(self, first: int, values: NDArray[Any]) -> None:
+        """Add the rows from number `first` on. Those of many small files are written together."""
+        if first != self._rows:
+            self.extend_to(first)
+        self._unwritten.append(values.astype(self.dtype, copy=False).tobytes())
+        self._rows += len(values)
+        if len(self._unwritten) >= 100 or len(self._unwritten[-1]) > 10_000:
+            self.extend_to(self._rows)
 
     def holds(self, values: NDArray[Any]) -> bool:
         """Whether values can be stored in this type. An integer must not wrap around."""
-        return bool(
+        return values.dtype == self.dtype or bool(
             np.can_cast(values.dtype, self.dtype, "same_kind")
             and (self.dtype.kind == "f" or (values.astype(self.dtype) == values).all())
         )
@@ -208,9 +221,7 @@ class IndexWriter:
             self._row_bytes += form.dtype.itemsize * math.prod(shape)
         self._check_size(self._rows + len(values))
         form.parts.append(len(self._added))
-        form.extend_to(self._rows)
-        with form.path.open("ab") as file:
-            file.write(values.astype(form.dtype, copy=False).tobytes())
+        form.write(self._rows, values)
 
     def _numbered(self, texts: Sequence[str], numbers: Ints) -> NDArray[np.int32]:
         used, numbers = np.unique(numbers, return_inverse=True)
@@ -291,7 +302,7 @@ class IndexWriter:
                     name,
                 )
         for form in forms:
-            form.extend_to(self._rows) if form is usual else form.path.unlink()
+            form.extend_to(self._rows) if form is usual else form.path.unlink(missing_ok=True)
         return usual
 
     def _camera(self, name: str, ids: list[int], files: dict[str, int]) -> tuple[Size, Ints, Ints]:

@@ -110,6 +110,9 @@ class Unreadable(BadInput):
         self.problem = problem
         self.remedy = remedy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unreadable, (self.problem, self.remedy)
+
     def finding(self, file: str, episodes: Iterable[int] = (), key: str = "") -> Finding:
         """This error as a finding about the episodes in a file."""
         return Finding(

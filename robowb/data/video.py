@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -36,6 +36,18 @@ from robowb.data.limits import (
 _OTHER_MATRICES = {1, 4, 7, 9, 10}
 
 
+# The decoder has its own limit: opening decodes a frame, and a later one may be larger.
+_BOUNDED = {"max_pixels": str(MOST_PIXELS)}
+
+
+def _opened(path: Path, **options: str) -> Any:
+    # Only video containers: a playlist under a video's name could lead to other files.
+    allowed = {"format_whitelist": "mov,matroska,avi", **options}
+    return av.open(
+        f"file:{path}", options=dict(_BOUNDED), container_options=allowed, metadata_errors="ignore"
+    )
+
+
 def _is_deep_grey(pixels: av.VideoFormat) -> bool:
     return len(pixels.components) == 1 and 8 < pixels.components[0].bits <= 16
 
@@ -44,16 +56,10 @@ class Video:
     """An open video. It decodes on the caller's thread, so a forked process may drop it."""
 
     def __init__(self, path: Path) -> None:
-        # Only video containers: a playlist under a video's name could lead to other files.
-        allowed = {"format_whitelist": "mov,matroska,avi"}
-        # The decoder has its own limit: opening decodes a frame, and a later one may be larger.
-        bounded = {"max_pixels": str(MOST_PIXELS)}
-        self.container = av.open(
-            f"file:{path}", options=bounded, container_options=allowed, metadata_errors="ignore"
-        )
+        self.container = _opened(path)
         self.stream = self.container.streams.video[0]
         self.stream.codec_context.thread_count = 1
-        self.stream.codec_context.options = dict(bounded)
+        self.stream.codec_context.options = dict(_BOUNDED)
         self._converter = VideoReformatter()
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._last: int | None = None
@@ -129,13 +135,38 @@ def _too_long() -> PastLimit:
     return PastLimit("has too many frames", f"{MOST_FRAMES:,}", "cut it into several")
 
 
-def _open_checked(path: Path) -> Video:
+def _check_announced(path: Path) -> None:
     with io.FileIO(path) as file:
         size = os.fstat(file.fileno()).st_size
         # Raw audio can have more than MOST_FRAMES samples, but takes at least a byte for each.
         if _announced(file.fileno(), 0, size) > max(MOST_FRAMES, size):
             raise _too_long()
-    return Video(path)
+
+# %% ../../nbs/data/video.ipynb #53d63e90
+class _Pixels(NamedTuple):
+    size: Size
+    format: av.VideoFormat | None
+    has_b_frames: bool
+
+
+_known_pixels: dict[object, _Pixels] = {}
+
+
+@contextlib.contextmanager
+def _opened_to_probe(path: Path) -> Iterator[tuple[Any, _Pixels]]:
+    with _opened(path, codec_whitelist="none") as container:
+        context = container.streams.video[0].codec_context
+        is_declared = container.format.name.startswith("mov") and context.extradata
+        key = is_declared and (context.name, context.extradata, context.height, context.width)
+        if key in _known_pixels:
+            yield container, _known_pixels[key]
+            return
+    with _opened(path) as container:
+        context = container.streams.video[0].codec_context
+        pixels = _Pixels((context.height, context.width), context.format, context.has_b_frames)
+        if key and context.width and context.format:
+            _known_pixels[key] = pixels
+        yield container, pixels
 
 # %% ../../nbs/data/video.ipynb #34524ef9
 @dataclass
@@ -158,13 +189,14 @@ class VideoIndex:
 
 def probe(path: Path) -> VideoIndex:
     """Index a video's frames. For a truncated file, index those before the cut."""
-    with reading(path), contextlib.closing(_open_checked(path)) as video:
-        stream = video.stream
-        context = video.stream.codec_context
-        check_picture(context.height, context.width)
+    with reading(path), contextlib.ExitStack() as stack:
+        _check_announced(path)
+        container, pixels = stack.enter_context(_opened_to_probe(path))
+        stream = container.streams.video[0]
+        check_picture(*pixels.size)
         if stream.frames > MOST_FRAMES:
             raise _too_long()
-        demuxed = video.container.demux(stream)
+        demuxed = container.demux(stream)
         packets = [
             (p.dts if p.pts is None else p.pts, p.dts or 0, p.is_keyframe, p.is_discard)
             for p in itertools.islice(demuxed, MOST_FRAMES + 1)
@@ -172,20 +204,18 @@ def probe(path: Path) -> VideoIndex:
         ]
         if next(demuxed, None) is not None:
             raise _too_long()
-        if packets and not context.width:
+        if packets and not pixels.size[1]:
             # The decoder reports a width of 0 if it has refused the size.
             claim = "has frames whose size is too large or unknown"
             raise PastLimit(claim, f"{MOST_PIXELS:,} pixels", "scale them down")
-        if not packets or not context.format:
+        if not packets or not pixels.format:
             raise Unreadable("holds no frames.")
         stamps, decoded_at, is_key, discarded = np.array(packets, np.int64).T
         shown = np.sort(stamps[discarded == 0])
         if len(packets) < stream.frames:
             # Frames are stored out of order, so a cut leaves holes among the last few.
             shown = shown[shown <= max(decoded_at.max(), shown[0])]
-        if (np.diff(shown) == 0).any() or (
-            video.container.format.name == "avi" and context.has_b_frames
-        ):
+        if (np.diff(shown) == 0).any() or (container.format.name == "avi" and pixels.has_b_frames):
             raise Unreadable(
                 "does not give each frame a time of its own.",
                 "Encode it again, as MP4 at a constant rate.",
@@ -194,10 +224,10 @@ def probe(path: Path) -> VideoIndex:
         return VideoIndex(
             np.stack([shown, keys[np.searchsorted(keys, shown, "right") - 1]], 1),
             (shown - shown[0]) * float(stream.time_base or 0),
-            (context.height, context.width),
-            context.codec.canonical_name,
-            context.format.components[0].bits,
-            _is_deep_grey(context.format),
+            pixels.size,
+            stream.codec_context.codec.canonical_name,
+            pixels.format.components[0].bits,
+            _is_deep_grey(pixels.format),
         )
 
 # %% ../../nbs/data/video.ipynb #81fe9425

@@ -165,7 +165,8 @@ class Batches:
     def _chosen(self, number: int) -> Batch:
         """A batch with its indices, and without its samples."""
         indices = as_array(self.indices(number)).astype(np.int64)
-        if not indices.size or indices.min() < 0 or indices.max() >= self.samples.size:
+        # Without its sign, a negative index is a huge one.
+        if not indices.size or indices.view(np.uint64).max() >= self.samples.size:
             raise BadInput(f"indices() must list samples from 0 to {self.samples.size - 1}.")
         batch = Batch(len(indices), {}, {})
         each, longer = divmod(len(indices), self.shards)

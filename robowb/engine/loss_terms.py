@@ -67,26 +67,22 @@ class ShardLosses:
         """The tensors from which a backward pass may start."""
         return [*(term.value for term in self.terms.values()), *self.gathers.values()]
 
-    def scores(self, device: torch.device) -> "TermScores":
-        """The terms' sums and counts, without reading them from the device."""
-        numbers: list[Tensor | float] = []
+    def scores(self, device: torch.device, queued: bool = False) -> "TermScores":
+        """The terms' sums and counts. On a device whose work is `queued`, they stay there."""
+        numbers: list[Any] = []
         for term in self.terms.values():
-            wide = term.value.item() if device.type == "cpu" else term.value.detach().double()
+            wide = term.value.detach().double() if queued else term.value.item()
             numbers += [wide * self.size, self.size] if term.count is None else [wide, term.count]
-        return TermScores(
-            {k: term.weight for k, term in self.terms.items()}, _table(numbers, device)
-        )
+        weights = {name: term.weight for name, term in self.terms.items()}
+        if queued:
+            return TermScores(weights, _table(numbers, device))
+        return TermScores(weights, np.array([*map(float, numbers)]).reshape(-1, 2))
 
 
 def _table(numbers: Sequence[Tensor | float], device: torch.device) -> Tensor:
-    """Numbers in rows of two. On a GPU they are filled in, because a copy would force a sync."""
-    if device.type == "cpu" or not numbers:
-        wide = np.array([float(number) for number in numbers]).reshape(-1, 2)
-        return (
-            torch.from_numpy(wide)
-            if device.type == "cpu"
-            else torch.empty(0, 2, dtype=torch.float64, device=device)
-        )
+    """Numbers in rows of two. They are filled in, because a copy to a GPU would force a sync."""
+    if not numbers:
+        return torch.empty(0, 2, dtype=torch.float64, device=device)
     return torch.stack(
         [
             number.double().reshape(())
@@ -159,7 +155,8 @@ class TermScores:
     """Each term's weight, and a `table` with a row for each: its sum and its count."""
 
     weights: dict[str, float]
-    table: Tensor
+    # A tensor on a GPU. On the CPU it is an array, whose operations take less time.
+    table: Any
 
     @staticmethod
     def of(shards: Sequence["TermScores"]) -> "TermScores":
@@ -168,10 +165,19 @@ class TermScores:
         tables = [
             own.table
             if list(own.weights) == names
-            else torch.stack([own.table[list(own.weights).index(name)] for name in names])
+            else own._library.stack([own.table[list(own.weights).index(name)] for name in names])
             for own in shards
         ]
         return TermScores(shards[0].weights, sum(tables[1:], tables[0]))
+
+    @property
+    def _library(self) -> Any:
+        return torch if isinstance(self.table, Tensor) else np
+
+    def joined(self, other: "TermScores", names: Sequence[str]) -> "TermScores":
+        """These terms, and after them another's under new names."""
+        weights = self.weights | dict(zip(names, other.weights.values(), strict=True))
+        return TermScores(weights, self._library.concatenate([self.table, other.table]))
 
     def counts(self, read: bool) -> dict[str, Any]:
         """Each term's count: a number if `read`, and otherwise a tensor on the device."""
@@ -180,7 +186,7 @@ class TermScores:
 
     def loss(self) -> Tensor:
         """The weighted sum of the terms' means, as a tensor. This forces no GPU sync."""
-        sums, counts = self.table.T
+        sums, counts = torch.as_tensor(self.table).T
         means = (sums / counts).where(counts != 0, 0)
         weighted = (means[i] * weight for i, weight in enumerate(self.weights.values()) if weight)
         total: Tensor = sum(weighted, means.new_zeros(()))

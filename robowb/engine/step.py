@@ -152,7 +152,8 @@ class Pass:
                         gradients.begin_last_backward()
                     if step.training:
                         self._backward(forward, shard, batch.size, whole)
-                    results[shard] = forward.losses.scores(self.ranks.device), forward.losses.totals
+                    scores = forward.losses.scores(self.ranks.device, self.ranks.queued)
+                    results[shard] = scores, forward.losses.totals
                     if shard == 0:
                         buffers = forward.buffers
                     del forward
@@ -267,7 +268,7 @@ class Pass:
         for shard in batch.shards:
             forward = kept.pop(shard, None) or self.forward(batch, shard, number)
             rows = {name: part.detach() for name, part in forward.losses.gathers.items()}
-            mine[shard] = (forward.losses.scores(ranks.device), rows)
+            mine[shard] = (forward.losses.scores(ranks.device, ranks.queued), rows)
             budget.measure(forward.losses.outputs())
             if budget.keeps or len(batch.shards) == 1 or not self.step.training:
                 kept[shard] = forward
@@ -291,7 +292,7 @@ class Pass:
         with self._autocast():
             returned = self._global_hook(self.model, joined, self.step)
         losses = sort_losses(returned, size, "global_loss")
-        whole.global_terms = losses.scores(self.ranks.device)
+        whole.global_terms = losses.scores(self.ranks.device, self.ranks.queued)
         counts = whole.global_terms.counts(read=not self.ranks.queued)
         if (objective := _objective(losses, size, counts)) is not None:
             # Parameters of the global loss itself, such as a temperature, must count once.
@@ -370,12 +371,12 @@ def _with_global(scores: TermScores, global_terms: TermScores | None) -> TermSco
     """The shards' terms and the global ones together, under names that do not collide."""
     if global_terms is None:
         return scores
-    weights = dict(scores.weights)
-    for name, weight in global_terms.weights.items():
-        while name in ("loss", *weights):
+    names = list[str]()
+    for name in global_terms.weights:
+        while name in ("loss", *scores.weights, *names):
             name = f"global_{name}"
-        weights[name] = weight
-    return TermScores(weights, torch.cat([scores.table, global_terms.table]))
+        names.append(name)
+    return scores.joined(global_terms, names)
 
 
 def _check_all_masked(stats: LossStats) -> None:

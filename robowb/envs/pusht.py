@@ -144,6 +144,7 @@ def walk_towards(goal: Floats, block: Floats, agent: Floats, velocity: Floats) -
 # %% ../../nbs/envs/pusht.ipynb #91f7efca
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 with explain_missing_extras():
+    import cv2
     from gym_pusht.envs.pusht import PushTEnv, pymunk_to_shapely
 
 
@@ -172,6 +173,27 @@ def full_state(state: Floats) -> list[float]:
 
 class _Repeatable(PushTEnv):  # type: ignore[misc]
     _covered: tuple[tuple[float, ...], float] = ((), 0.0)
+    _outline: tuple[tuple[float, ...], Any] = ((), None)
+
+    def advance(self, target: Any) -> float:
+        """The coverage after a step. It has the bits of `step`, which is slowed by NumPy."""
+        x, y = map(float, target)
+        agent = self.agent
+        for _ in range(int(1 / (self.dt * self.control_hz))):
+            (at_x, at_y), (speed_x, speed_y) = agent.position, agent.velocity
+            agent.velocity = (
+                speed_x + (self.k_p * (x - at_x) - self.k_v * speed_x) * self.dt,
+                speed_y + (self.k_p * (y - at_y) - self.k_v * speed_y) * self.dt,
+            )
+            self.space.step(self.dt)
+        return self._get_coverage()
+
+    def picture(self, size: int) -> Picture:
+        """gym-pusht's picture. It spends most of its time on transposing the large screen."""
+        screen = self._draw()
+        pixels = np.frombuffer(screen.get_buffer(), np.uint8).reshape(*screen.get_size(), 4)
+        channels = [shift // 8 for shift in screen.get_shifts()[:3]]
+        return np.ascontiguousarray(cv2.resize(pixels, (size, size))[..., channels])
 
     def _get_coverage(self) -> float:
         # This is most of a step's time, and in most steps the block has not moved.
@@ -181,10 +203,10 @@ class _Repeatable(PushTEnv):  # type: ignore[misc]
 
     def _overlap(self) -> float:
         # gym-pusht takes the two bars from a set, whose order changes the last bit of the reward.
-        goal, block = (
-            pymunk_to_shapely(body, self._block_shapes)
-            for body in (self.get_goal_pose_body(self.goal_pose), self.block)
-        )
+        if (pose := tuple(self.goal_pose)) != self._outline[0]:
+            body = self.get_goal_pose_body(self.goal_pose)
+            self._outline = pose, pymunk_to_shapely(body, self._block_shapes)
+        goal, block = self._outline[1], pymunk_to_shapely(self.block, self._block_shapes)
         return float(goal.intersection(block).area / goal.area)
 
 
@@ -269,16 +291,17 @@ class PushT(Simulator):
         return np.asarray(offset / max(1.0, abs(offset).max()))
 
     def _advance(self, action: Any) -> StepResult:
-        _, reward, _, _, info = self.inner.step(self._target(action))
+        coverage = self.inner.advance(self._target(action))
+        enough = self.inner.success_threshold
         if self._goal is not None:
             return StepResult(0.0, goal_distance(self._save(), self._goal) < NEAR)
-        return StepResult(float(reward), bool(info["is_success"]))
+        return StepResult(min(1.0, coverage / enough), coverage > enough)
 
     def _vectors(self) -> dict[str, NDArray[Any]]:
         return dict(zip(("state", "block"), np.split(self.inner.get_obs(), [2]), strict=True))
 
     def _picture(self, camera: str, size: int) -> Picture:
-        return np.ascontiguousarray(self.inner._get_img(self.inner._draw(), size, size))
+        return self.inner.picture(size)
 
     def _expert(self) -> Any:
         state = self._save()

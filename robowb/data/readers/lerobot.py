@@ -8,9 +8,11 @@ __all__ = ['as_numbers', 'PictureTable', 'read_rows', 'LeRobotReader']
 # %% ../../../nbs/data/readers/lerobot.ipynb #0aa3edfc
 import collections
 import contextlib
+import copy
+import functools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +21,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ...base.processes import threaded_map
 from ...base.progress import counted
 from ..images import Picture, decode_picture
 from robowb.data.index import (
@@ -42,7 +43,7 @@ from robowb.data.readers.lerobot_meta import (
     unpacked_bytes,
 )
 from .lerobot_videos import CameraScan
-from .reader import Reader
+from .reader import Reader, read_files
 from ..video import Video
 
 # %% ../../../nbs/data/readers/lerobot.ipynb #3d587169
@@ -191,7 +192,8 @@ def _numeric_columns(meta: Metadata, file: Any, allowance: Allowance) -> dict[st
 
 def read_rows(meta: Metadata, name: str, number: int | None) -> EpisodeRows | None:
     """A file's episodes, or `None` if it is not a data file. `number` is the id in its name."""
-    with pq.ParquetFile(meta.root / name) as file:
+    with pa.OSFile(str(meta.root / name)) as source:
+        file = pq.ParquetFile(source, pre_buffer=False)
         schema = file.schema_arrow
         count = file.metadata.num_rows
         present = {*schema.names, *dict(_fields(schema))}
@@ -211,7 +213,7 @@ def read_rows(meta: Metadata, name: str, number: int | None) -> EpisodeRows | No
         columns = _numeric_columns(meta, file, Allowance(meta.root / name))
         embedded = [
             f.name
-            for f in file.schema_arrow
+            for f in schema
             if f.name in meta.cameras
             and ("binary" in str(f.type) or meta.features[f.name]["dtype"] == "image")
         ]
@@ -371,6 +373,12 @@ def _take_about(meta: Metadata, index: IndexWriter) -> None:
             index.about["corrected"][name] = f"{name} now keeps its depths, and was 8-bit colour"
 
 
+def _rows_or_fault(
+    meta: Metadata, numbers: Mapping[str, int | None], file: str
+) -> EpisodeRows | Unreadable | None:
+    return attempt(meta.root / file, lambda: read_rows(meta, file, numbers[file]))
+
+
 class LeRobotReader(Reader):
     """A folder with `meta/info.json`."""
 
@@ -386,14 +394,22 @@ class LeRobotReader(Reader):
     def _scan_rows(self, meta: Metadata, index: IndexWriter) -> dict[int, NDArray[np.float64]]:
         """Index the parquet files, and return each episode's timestamps."""
 
-        def read(file: str) -> EpisodeRows | Unreadable | None:
-            return attempt(self.root / file, lambda: read_rows(meta, file, files[file]))
+        def reader_of(some: Sequence[str]) -> Callable[[str], EpisodeRows | Unreadable | None]:
+            numbers = {file: files[file] for file in some}
+            # Another process is sent only what it needs of the tables.
+            small = copy.copy(meta)
+            small.files = {}
+            if not meta.is_v3:
+                small.episodes = {
+                    n: meta.episodes.get(n, {}) for n in numbers.values() if n is not None
+                }
+            return functools.partial(_rows_or_fault, small, numbers)
 
         files = _data_files(meta, index)
         read_columns = set[str]()
         timestamps: dict[int, NDArray[np.float64]] = {}
         for rows, file in zip(
-            counted(threaded_map(read, files), "indexing rows", len(files), "file"),
+            counted(read_files(reader_of, [*files]), "indexing rows", len(files), "file"),
             files,
             strict=True,
         ):

@@ -11,18 +11,23 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...base.processes import threaded_map
 from ...base.progress import counted
 from ..index import CameraEpisode, IndexWriter
 from ..limits import RESTORE, Unreadable, attempt
 from .lerobot_meta import CORRECT, Metadata
+from .reader import read_files
 from ..video import VideoIndex, probe
 
 # %% ../../../nbs/data/readers/lerobot_videos.ipynb #0cc31383
+def _probed(root: Path, file: str) -> VideoIndex | Unreadable:
+    return attempt(path := root / file, lambda: probe(path))
+
+
 @dataclass
 class CameraScan:
     """Finds one camera's video frames for the episodes in the index."""
@@ -66,9 +71,6 @@ class CameraScan:
             or bool(self.own_files())
             or any(self.meta.locate(n, self.camera) for n in self.index.lengths)
         )
-
-    def _probe(self, file: str) -> VideoIndex | Unreadable:
-        return attempt(path := self.meta.root / file, lambda: probe(path))
 
     def _unlisted(self, number: int, files: list[str]) -> list[str]:
         """The videos that may be meant where a v3 episodes table names none."""
@@ -217,9 +219,8 @@ class CameraScan:
         claims = self._claims()
         compared = False
         self.index.cameras[self.camera] = {}
-        probes = counted(
-            threaded_map(self._probe, claims), f"indexing {self.camera}", len(claims), "video"
-        )
+        found = read_files(lambda _: functools.partial(_probed, self.meta.root), [*claims])
+        probes = counted(found, f"indexing {self.camera}", len(claims), "video")
         for video, (file, ids) in zip(probes, claims.items(), strict=True):
             if isinstance(video, Unreadable):
                 rows = sum(self.index.lengths[number] for number in ids)
