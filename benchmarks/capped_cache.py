@@ -23,7 +23,7 @@ ROUNDS = 3
 
 @contextlib.contextmanager
 def capped(limit: int) -> Iterator[None]:
-    """Within this block, this process can gain only so much memory, with the files that it reads."""
+    """Within this block, this process can gain only so much memory, files' pages included."""
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     groups = {kind: path.lstrip("/") for _, kind, path in lines}
     root = Path("/sys/fs/cgroup")

@@ -121,7 +121,7 @@ def test_a_lone_masked_term_has_the_same_bits_on_any_ranks():
     one = robowb.fit(Masked(), out="one", **options)
     two = robowb.fit(Masked(), out="two", **options | {"steps": 9}).resume(steps=20, nproc=2)
     assert weights_of(one) == weights_of(two)
-    assert one.load()[1].weight.item() > 1
+    assert one.rows("validation")[-1]["loss"] < one.rows("validation")[0]["loss"] / 2
 
 
 def test_a_finished_run_says_that_it_has_nothing_to_profile(capsys):
