@@ -3,12 +3,13 @@
 Both train the same network for whole epochs on the video dataset of the `loader` benchmark. Each
 run starts with an empty cache and with the dataset out of the page cache. `lerobot-train` has
 torchcodec, a fused optimiser, no normalising, and its best workers and threads. robowb has its
-defaults.
+defaults. `end_to_end.py small 10` runs only that case.
 """
 
 import functools
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from robowb.base.processes import cores
 
 EPOCH = EPISODES * LENGTH // BATCH
 ROUNDS = 3
-CASES = [("small", 1), ("small", 10), ("large", 1)]
+CASES = [("small", 1), ("large", 1), ("small", 10)]
 CELL = f"""
 import pathlib, time, robowb
 from _policy import Network
@@ -117,7 +118,7 @@ def main(folder: Path) -> None:
     dataset = video_dataset(folder)
     best = functools.cache(functools.partial(best_settings, dataset))
     cases = dict[str, Any]()
-    for size, epochs in CASES:
+    for size, epochs in [(sys.argv[1], int(sys.argv[2]))] if sys.argv[1:] else CASES:
         work = (dataset, size, epochs * EPOCH)
         name = f"{size} policy, {epochs} epoch(s)"
         contenders = {
@@ -134,7 +135,7 @@ def main(folder: Path) -> None:
             found[f"{who}_data_share"] = [run.data_seconds / run.seconds for run in own]
         print(name, *(f"  {k:16} {spread(v)}" for k, v in found.items()), sep="\n", flush=True)
         cases[name] = {label: middle(values) for label, values in found.items()}
-    judged = cases["small policy, 10 epoch(s)"]
+    judged = cases[name]
     conclude(judged["ours"], judged["peer"], "seconds", judged["ratio"], cases=cases)
 
 

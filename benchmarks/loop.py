@@ -1,11 +1,13 @@
 """Steps a second: robowb with logging and guards, beside a bare torch loop and Lightning's Trainer.
 
 The model is a perceptron of 200,000 weights, and the batch sets the length of a step. With two
-ranks, each has that batch, and the peers use DistributedDataParallel.
+ranks, each has that batch, and the peers use DistributedDataParallel. `loop.py 1` runs only the
+steps of 1 ms.
 """
 
 import contextlib
 import math
+import sys
 import tempfile
 from pathlib import Path
 
@@ -35,7 +37,8 @@ def race(size: int, ranks: int, turns: int) -> dict[str, list[float]]:
 
 def main() -> None:
     cases = {}
-    for milliseconds, turns in TURNS.items():
+    for milliseconds in map(int, sys.argv[1:] or TURNS):
+        turns = TURNS[milliseconds]
         size = batch_for(milliseconds)
         for ranks in (1, 2):
             found = race(size, ranks, turns)
@@ -51,8 +54,7 @@ def main() -> None:
             for label, values in (found | against | overhead).items():
                 print(f"  {label:22} {spread(values)}", flush=True)
             cases[name] = {k: middle(v) for k, v in (found | against | overhead).items()}
-    judged = [case for name, case in cases.items() if not name.startswith("1 ms")]
-    worst = min(judged, key=lambda case: case["to_bare"])
+    worst = min(cases.values(), key=lambda case: case["to_bare"])
     conclude(worst["ours"], worst["bare"], "steps/s", worst["to_bare"], cases=cases)
 
 

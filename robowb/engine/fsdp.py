@@ -22,6 +22,7 @@ from ..base.errors import BadInput
 from .distributed import Bucket, GradientSum, Ranks
 from .loss_terms import Gather, Term, Total
 from .method import Method, overrides
+from .optimizer import gradient_norm
 from .sharded_tensors import gathered, is_sharded, own_rows, sharded_like
 
 # %% ../../nbs/engine/fsdp.ipynb #f49b7e9c
@@ -371,7 +372,6 @@ class ShardedSum(GradientSum):
 def sharded_norm(gradients: Sequence[Tensor], ranks: Ranks) -> Tensor:
     """The norm of a gradient that is divided among the ranks."""
     rows = [own_rows(own) for own in gradients if is_sharded(own) or ranks.rank == 0]
-    norms = torch._foreach_norm([torch.zeros(1, device=ranks.device), *rows])
-    square = torch.stack([norm.float() for norm in norms]).square().sum()
+    square = gradient_norm(rows, ranks.device).float().square()
     ranks.begin_adding(square).wait()
     return square.sqrt()

@@ -73,12 +73,22 @@ def logged_rates(optimizer: torch.optim.Optimizer, lr: float) -> dict[str, int]:
     return names
 
 
+_PIECE = 2**17
+
+
 def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     """Like torch's `get_total_norm`, but without its sorting, which slows a small model's step."""
     if not gradients:
         return torch.zeros((), device=device)
     dense = [own.coalesce().values() if own.is_sparse else own for own in gradients]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    pieces = [
+        piece
+        for own in dense
+        for piece in (
+            own.reshape(-1).split(_PIECE) if own.is_cpu and own.numel() > _PIECE else [own]
+        )
+    ]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(pieces)))
     return norm
 
 # %% ../../nbs/engine/optimizer.ipynb #9f43511c

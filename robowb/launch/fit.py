@@ -9,6 +9,7 @@ __all__ = ['train', 'explained', 'fail', 'goes_on', 'start_detached']
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import re
 import shlex
@@ -107,6 +108,9 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
                 with torch_settings(options) as device, origin.networks_restored():
                     ranks = Ranks(device)
                     Loop(spec, Learner(plan.prepared, options, ranks), stop, on_status).run()
+                if plan.checkpoint_bytes > 10**8:
+                    # The loop's parts refer to each other, and would keep a large model's memory.
+                    gc.collect()
     _raise_if_stopped(plan)
     return plan.path
 
