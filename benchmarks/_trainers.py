@@ -45,12 +45,10 @@ class Ticks:
     def __init__(self) -> None:
         first = os.environ.get("RANK", "0") == "0"
         self._file = os.open("ticks" if first else os.devnull, os.O_WRONLY | os.O_APPEND)
-        self._last = 0
 
     def note(self, step: int, loss: Tensor) -> None:
-        """Count a step once. robowb's probe also takes the loss of step 0, before training."""
-        if step > self._last:
-            self._last = step
+        """Count a step. robowb's probe also takes the loss of step 0, before training."""
+        if step:
             compared = loss.item() if step == COMPARED_AT else ""
             os.write(self._file, f"{time.perf_counter()} {compared}\n".encode())
 

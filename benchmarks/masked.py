@@ -35,6 +35,7 @@ def masked_error(predicted: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 class Masked(Regression):
     penalty: float
+    _noted = 0
 
     def loss(
         self, model: nn.Module, batch: tuple[Tensor, Tensor], step: robowb.Step
@@ -44,7 +45,9 @@ class Masked(Regression):
         terms = {"error": robowb.Term(error, counted(batch[0]).sum())}
         if self.penalty:
             terms["size"] = robowb.Term(predicted.square().mean(), weight=self.penalty)
-        if step.shard == 0:
+        # Once in a hundred steps, robowb runs a micro-batch twice.
+        if step.shard == 0 and step.number > self._noted:
+            self._noted = step.number
             self._ticks.note(step.number, error)
         return terms
 

@@ -32,11 +32,13 @@ class Buffers:
 
     def install(self, tensors: list[Tensor]) -> None:
         """Make the model use these tensors."""
-        for (holder, name), tensor in zip(self._places, tensors, strict=True):
+        for (holder, name), tensor in zip(self._places, tensors, strict=True) if tensors else ():
             holder[name] = tensor
 
     def install_copies(self) -> None:
         """Make the model use new copies of the originals. Shared buffers stay shared."""
+        if not self._places:
+            return
         copies = {id(tensor): tensor.clone() for tensor in self.originals}
         self.install([copies[id(tensor)] for tensor in self.originals])
 

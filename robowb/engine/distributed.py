@@ -232,10 +232,10 @@ class GradientSum:
     def begin_last_backward(self) -> None:
         """Call this before the rank's last backward pass of a step."""
 
-    def backward(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
-        """Add a shard's gradient, given that of the loss for each of the `roots`."""
+    def backward(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
+        """Add a shard's gradient, given that of the loss for each of the `roots`. `None` is 1."""
         if roots:
-            torch.autograd.backward(roots, seeds)
+            torch.autograd.backward(roots, seeds)  # type: ignore[arg-type]
 
     def backward_alike(self, objective: Tensor) -> float:
         """Add the gradient of a loss that every rank has computed alike, so that it counts once.

@@ -337,7 +337,7 @@ class ShardedSum(GradientSum):
         super().begin_step()
         self._model.touched.clear()
 
-    def backward(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
+    def backward(self, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
         # Ranks may differ in which parameters of a layer they have used.
         self._backward(roots, seeds, with_unused=True)
 
@@ -346,9 +346,7 @@ class ShardedSum(GradientSum):
         self._backward([objective], [torch.full_like(objective, share)], with_unused=False)
         return share
 
-    def _backward(
-        self, roots: Sequence[Tensor], seeds: Sequence[Tensor], with_unused: bool
-    ) -> None:
+    def _backward(self, roots: Sequence[Tensor], seeds: Sequence[Any], with_unused: bool) -> None:
         root = self._model.root
         root.set_reduce_scatter_unused_params(with_unused)
         # FSDP joins a backward pass that comes through an output of the root.

@@ -95,6 +95,8 @@ def _table(numbers: Sequence[Tensor | float], device: torch.device) -> Tensor:
 
 def sort_losses(returned: Losses, size: int, hook: str = "loss") -> ShardLosses:
     """Check what a method returned, and sort it by kind."""
+    if isinstance(returned, Tensor) and not returned.ndim:
+        return ShardLosses(size, {"loss": Term(returned)})
     losses = ShardLosses(size)
     entries = returned if isinstance(returned, Mapping) else {"loss": returned}
     for name, entry in entries.items():
@@ -161,6 +163,8 @@ class TermScores:
     @staticmethod
     def of(shards: Sequence["TermScores"]) -> "TermScores":
         """Several shards' scores added up. They have the same names, in any order."""
+        if len(shards) == 1:
+            return shards[0]
         names = list(shards[0].weights)
         tables = [
             own.table

@@ -9,6 +9,7 @@ __all__ = ['Forward', 'PassResult', 'Pass', 'Update', 'Learner', 'compiled']
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ from .method import Method, Step, new_model, overrides
 from .method_data import PreparedMethod
 from robowb.engine.optimizer import (
     FiniteGuard,
+    FusedStep,
     OwnSchedule,
     gradient_norm,
     logged_rates,
@@ -115,6 +117,7 @@ class Pass:
         self._budget = GraphBudget(model, allowed=not (saves_memory or options.compile))
         self._timer = timer
         self._sum = GradientSum([], ranks)
+        self._flags: list[bool] = []
 
     def run(self, step: Step, batch: Batch, number: int, stop: StopRequest) -> PassResult:
         """Run batch `number`. If any rank has been asked to stop, every rank's result says so."""
@@ -170,7 +173,8 @@ class Pass:
         """One shard's forward pass, on copies of the buffers."""
         seed_all(*self.key, number, shard)
         self.buffers.install_copies()
-        step = dataclasses.replace(self.step, shard=shard)
+        # This copy is far quicker than `dataclasses.replace`.
+        step = Step(**vars(self.step) | {"shard": shard})
         updates = None
         with self._autocast():
             if step.training:
@@ -187,7 +191,7 @@ class Pass:
             _add_updates(forward.updates, share=losses.size / size)
             return
         objective = _objective(losses, size, whole.counts)
-        roots = [] if objective is None else [(objective, torch.ones_like(objective))]
+        roots: list[tuple[Tensor, Tensor | None]] = [] if objective is None else [(objective, None)]
         for name, gradient in whole.row_gradients.get(shard, {}).items():
             if losses.gathers[name].requires_grad:
                 roots.append((losses.gathers[name], gradient))
@@ -207,7 +211,7 @@ class Pass:
         """Sum the gradients and the losses over the ranks."""
         ranks = self.ranks
         changed = None
-        if self.step.training:
+        if self.step.training and buffers:
             passes = [buffers, *filter(None, [whole.buffers])]
             changed = self.buffers.newest(passes, blind=ranks.queued)
         with self._timed_as_communication():
@@ -218,7 +222,8 @@ class Pass:
             )
             gradients.finish(set().union(*touched), set().union(*spoilt))
         results = {shard: result for share in shares for shard, result in share.items()}
-        _check_same_names({k: [*part.weights, *totals] for k, (part, totals) in results.items()})
+        if len(results) > 1:
+            _check_same_names({k: [*own.weights, *totals] for k, (own, totals) in results.items()})
         scores = _with_global(
             TermScores.of([part for part, _ in results.values()]), whole.global_terms
         )
@@ -324,8 +329,9 @@ class Pass:
         """The gradient sum, which is reused unless a hook has frozen or unfrozen parameters."""
         if not self.step.training:
             return GradientSum([], self.ranks)
-        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
-        if list(map(id, trained)) != list(map(id, self._sum.parameters)):
+        if (flags := [parameter.requires_grad for parameter in self.parameters]) != self._flags:
+            self._flags = flags
+            trained = list(itertools.compress(self.parameters, flags))
             self._sum.begin_step()
             self._sum.close()
             self._sum = (
@@ -456,6 +462,7 @@ class Learner:
         #: The samples that `more_data` has added, for each round.
         self.added: list[Samples] = []
         self._own_optimizer = overrides(self.method, "build_optimizer")
+        self._hooks = {own for own in ("before_step", "after_step") if overrides(self.method, own)}
         self._schedule: OwnSchedule | None = None
         #: With `fsdp`, what divides the model among the ranks.
         self.sharded = self._place_model(training)
@@ -511,7 +518,7 @@ class Learner:
         guard = self.guard
         this_pass = self.training_pass
 
-        if overrides(self.method, "before_step"):
+        if "before_step" in self._hooks:
             self.timer.turn_to("update")
             with torch.no_grad(), self._editable():
                 seed_all(step.seed, "before_step", step.number)
@@ -523,8 +530,7 @@ class Learner:
 
         # The learning rate, and the check for values that are not finite
         self.timer.turn_to("update")
-        trained = [parameter for parameter in this_pass.parameters if parameter.grad is not None]
-        gradients = [p.grad for p in trained if p.grad is not None]
+        gradients = [own for p in this_pass.parameters if (own := p.grad) is not None]
         norm = (
             sharded_norm(gradients, self.ranks)
             if self.sharded
@@ -542,13 +548,13 @@ class Learner:
         # The buffers, gradient clipping, and the optimiser
         if outcome.buffers:
             self._keep_buffers(outcome.buffers)
-        has_hook = overrides(self.method, "after_step")
+        has_hook = "after_step" in self._hooks
         if has_hook or self._own_optimizer:
             seed_all(step.seed, "update", step.number)
         with self.sharded.updating(optimizer) if self.sharded else contextlib.nullcontext():
             if self.options.clip:
-                nn.utils.clip_grads_with_norm_(trained, self.options.clip, norm)
-            optimizer.step()
+                nn.utils.clip_grads_with_norm_(this_pass.parameters, self.options.clip, norm)
+            self._optimizer_step()
 
         if has_hook:
             with torch.no_grad(), self._editable():
@@ -579,6 +585,12 @@ class Learner:
     def optimizer(self) -> torch.optim.Optimizer:
         """The method's optimiser."""
         return new_optimizer(self.method, self.model, self.options.lr)
+
+    @functools.cached_property
+    def _optimizer_step(self) -> FusedStep:
+        # A method's own optimiser may have hooks, or get other parameters on the way.
+        is_plain = not (self._own_optimizer or self.sharded or self.options.profile)
+        return FusedStep(self.optimizer, is_plain)
 
     @functools.cached_property
     def guard(self) -> FiniteGuard:
