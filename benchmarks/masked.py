@@ -37,9 +37,9 @@ class Masked(Regression):
     penalty: float
     _noted = 0
 
-    def loss(
+    def loss(  # type: ignore[override]
         self, model: nn.Module, batch: tuple[Tensor, Tensor], step: robowb.Step
-    ) -> dict[str, robowb.Term]:  # type: ignore[override]
+    ) -> dict[str, robowb.Term]:
         predicted = model(batch[0])
         error = masked_error(predicted, *batch)
         terms = {"error": robowb.Term(error, counted(batch[0]).sum())}

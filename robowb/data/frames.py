@@ -388,7 +388,7 @@ class Frames:
         into = [frames[first] for first in firsts[wanted]]
         jobs = start_decoding(self._fill, unique[wanted], into, _threads())
         if part := self.part:
-            for number in np.flatnonzero(cached):
+            for number in np.flatnonzero(cached).tolist():
                 row = part.starts[positions[number]] + steps[number] // self.every
                 frames[number] = part.rows[row]
         for job in jobs:

@@ -187,8 +187,8 @@ class Batches:
     def _in_turn(self, numbers: Sequence[int], memory: int) -> Generator[Batch]:
         """Some batches. Samples that gain from it (`data/streaming`) are told of the next ones."""
         data = self.samples.data
-        each = data._bytes_ahead() if self.foreseeable and isinstance(data, Sampled) else 0
-        if not (each and numbers):
+        foreseeable = self.foreseeable and numbers
+        if not (foreseeable and isinstance(data, Sampled) and (each := data._bytes_ahead())):
             yield from (self[number] for number in numbers)
             return
         samples = sum(map(len, self._chosen(numbers[0]).indices.values()))

@@ -235,7 +235,7 @@ class GradientSum:
     def backward(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         """Add a shard's gradient, given that of the loss for each of the `roots`. `None` is 1."""
         if roots:
-            torch.autograd.backward(roots, seeds)  # type: ignore[arg-type]
+            torch.autograd.backward(roots, seeds)
 
     def backward_alike(self, objective: Tensor) -> float:
         """Add the gradient of a loss that every rank has computed alike, so that it counts once.

@@ -174,7 +174,8 @@ class Pass:
         seed_all(*self.key, number, shard)
         self.buffers.install_copies()
         # This copy is far quicker than `dataclasses.replace`.
-        step = Step(**vars(self.step) | {"shard": shard})
+        step = Step(**vars(self.step))
+        step.shard = shard
         updates = None
         with self._autocast():
             if step.training:
