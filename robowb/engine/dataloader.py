@@ -6,6 +6,7 @@
 __all__ = ['as_array', 'Samples', 'Batch', 'to_device', 'Batches', 'prefetched']
 
 # %% ../../nbs/engine/dataloader.ipynb #64c46015
+import itertools
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -177,7 +178,10 @@ class Batches:
         return batch
 
     def __getitem__(self, number: int) -> Batch:
-        batch = self._chosen(number)
+        return self._filled(number, self._chosen(number))
+
+    def _filled(self, number: int, batch: Batch) -> Batch:
+        """A chosen batch with its samples."""
         for shard, part in batch.indices.items():
             if not self.samples.columns:
                 seed_all(*self.key, "load", number, shard)
@@ -189,7 +193,9 @@ class Batches:
         data = self.samples.data
         foreseeable = self.foreseeable and numbers
         if not (foreseeable and isinstance(data, Sampled) and (each := data._bytes_ahead())):
-            yield from (self[number] for number in numbers)
+            # Between steps the processor's caches are cold, so several choices are made at once.
+            for some in itertools.batched(numbers, 32 if foreseeable else 1):
+                yield from map(self._filled, some, [*map(self._chosen, some)])
             return
         samples = sum(map(len, self._chosen(numbers[0]).indices.values()))
         longest = max(1, memory // (2 * each * max(1, samples)))

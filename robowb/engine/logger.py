@@ -65,6 +65,8 @@ class RunLogger:
         on_status: Callable[[], None],
     ) -> None:
         self.path = spec.path
+        self._metrics = spec.path / "metrics.jsonl"
+        self._log = spec.path / "logs/rank_0.log"
         self.learner = learner
         self._on_status = on_status
         self.saver = Saver(spec)
@@ -117,8 +119,8 @@ class RunLogger:
 
     def rows(self, step: int, *rows: tuple[str, Mapping[str, Any]]) -> None:
         """Add rows to the metrics, and plain lines to rank 0's log."""
-        append_rows(self.path / "metrics.jsonl", step, rows)
-        with (self.path / "logs/rank_0.log").open("a", encoding="utf-8") as log:
+        append_rows(self._metrics, step, rows)
+        with self._log.open("ab", buffering=0) as log:
             for kind, values in rows:
                 named = values.items() if kind == "event" else sorted(values.items())
                 words = (
@@ -128,7 +130,8 @@ class RunLogger:
                     for k, v in named
                     if k not in PHASE_KEYS.values()
                 )
-                log.write(f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n")
+                line = f"{time.strftime('%F %T')} {kind} step {step}: {', '.join(words)}\n"
+                log.write(line.encode())
 
     def begin(self, step: int) -> None:
         """Record the start of a launch."""
@@ -256,9 +259,8 @@ class RunLogger:
         kinds = {"validation": validation, "eval": evaluation}
         names = {event["event"] for event in events}
         if again:
-            metrics = self.path / "metrics.jsonl"
             keep_rows(
-                metrics,
+                self._metrics,
                 lambda row: (
                     row["step"] != step or not (row["kind"] in kinds or row.get("event") in names)
                 ),
@@ -311,5 +313,5 @@ class RunLogger:
         # After a stop, the time since the last row is in the checkpoint, for the next one.
         event |= _as_keys(self._time_since_last_row()) if state == "finished" else {}
         self.rows(step, ("event", event))
-        sync(self.path / "metrics.jsonl")
+        sync(self._metrics)
         write_status(self.path, state, step, self.learner.options.steps, reason=reason)

@@ -155,8 +155,8 @@ class Loop:
         self.done += 1
         self._evaluated = self._evaluation_changed_state = False
         self._unread.append(update)
-        self._growth.check()
         if self.done <= self._first + 2:
+            self._growth.check()
             self._check_state()
 
     def _check_state(self) -> None:
@@ -174,6 +174,8 @@ class Loop:
         if read and not self._read_updates():
             self.done = self._unread[0].step.number
             raise diverged(self.learner, self._unread[0])
+        if log or save or pauses:
+            self._growth.check()
         if self.logger:
             self.logger.reached(self.done)
         if log:

@@ -82,10 +82,9 @@ def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     """Like torch's `get_total_norm`, but without its sorting, which slows a small model's step."""
     if not gradients:
         return torch.zeros((), device=device)
-    pieces = list[Tensor]()
-    for own in gradients:
-        own = own.coalesce().values() if own.is_sparse else own
-        pieces += own.reshape(-1).split(_PIECE) if own.numel() > _PIECE and own.is_cpu else [own]
+    pieces = [own.coalesce().values() if own.is_sparse else own for own in gradients]
+    if device.type == "cpu" and max(map(Tensor.numel, pieces)) > _PIECE:
+        pieces = [piece for own in pieces for piece in own.reshape(-1).split(_PIECE)]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(pieces)))
     return norm
 

@@ -92,6 +92,7 @@ class MetaWorld(Simulator):
         self.task = task.replace("-", " ")
         self._id = f"{task}-v3"
         self.inner: Any = None
+        self.can_fork = not cameras
         super().__init__(
             spaces.Box(-1, 1, (4,), np.float32), {"state": OBSERVED}, 80, cameras, size, max_steps
         )

@@ -9,6 +9,7 @@ __all__ = ['SECONDS_TO_BUILD', 'MOST_BLAMELESS_LOSSES', 'serve', 'WorkerLost', '
 import collections
 import contextlib
 import ctypes
+import gc
 import itertools
 import mmap
 import os
@@ -72,6 +73,53 @@ def serve(parent: int, pipe: int, marks: int) -> None:
         connection.send(answer)
 
 
+class _Fork:
+    """A fork of this process that calls `main`. It has what `Worker` needs of a `Popen`."""
+
+    def __init__(self, main: Callable[[], None], output: int) -> None:
+        self._code: int | None = None
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                # What the parent has left for the garbage collector is the parent's to close.
+                gc.freeze()
+                os.setsid()
+                os.dup2(output, 1)
+                os.dup2(output, 2)
+                sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1)
+                main()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+
+    def poll(self, flags: int = os.WNOHANG) -> int | None:
+        if self._code is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    def wait(self) -> int:
+        return self.poll(0) or 0
+
+
+def _spawn(arguments: tuple[int, int, int], output: int) -> subprocess.Popen[bytes]:
+    """A new Python that calls `serve`, in a session where the terminal's Ctrl-C does not go."""
+    # Collect garbage less often, which speeds up the worker's imports.
+    code = (
+        f"import gc, sys; gc.set_threshold(100_000); sys.path[:] = {list(map(str, sys.path))!r}; "
+        f"from {__name__} import serve; serve(*{arguments})"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", code],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=arguments[1:],
+        env=_ONE_THREAD | dict(os.environ),
+        start_new_session=True,
+    )
+
+
 class WorkerLost(Exception):
     """A worker has died or hung in the episode `number`, which is negative if it was in none."""
 
@@ -85,7 +133,7 @@ class WorkerLost(Exception):
 class Worker:
     """The parent's handle on a worker process, which takes one request at a time."""
 
-    def __init__(self, recipe: Callable[[], Simulator], timeout: float) -> None:
+    def __init__(self, recipe: Callable[[], Simulator], timeout: float, fork: bool) -> None:
         try:
             pickled = cloudpickle.dumps(recipe)
         except (TypeError, pickle.PicklingError) as error:
@@ -98,23 +146,11 @@ class Worker:
         with theirs, tempfile.TemporaryFile() as marks:
             marks.truncate(3 * 8)
             self._marks = _shared(marks.fileno())
-            descriptors = (theirs.fileno(), marks.fileno())
             self._marks[0] = BUILDING
-            # Collect garbage less often, which speeds up the worker's imports.
-            code = (
-                "import gc, sys; gc.set_threshold(100_000); sys.path[:] = "
-                f"{list(map(str, sys.path))!r}; from {__name__} import serve; serve({os.getpid()}, "
-                f"*{descriptors})"
-            )
-            # In a session of its own, where the terminal's Ctrl-C does not reach it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", code],
-                stdin=subprocess.DEVNULL,
-                stdout=self._printed,
-                stderr=self._printed,
-                pass_fds=descriptors,
-                env=_ONE_THREAD | dict(os.environ),
-                start_new_session=True,
+            arguments = os.getpid(), theirs.fileno(), marks.fileno()
+            output = self._printed.fileno()
+            self._process = (
+                _Fork(lambda: serve(*arguments), output) if fork else _spawn(arguments, output)
             )
         self._unsent = [pickled]
 
@@ -204,6 +240,7 @@ class WorkerPool:
         self._recipe = env.recipe
         self._timeout = timeout
         self._poll = poll
+        self.forks = env.can_fork and sys.platform == "linux"
         self.size = workers
         self.here = None if workers else EpisodeRunner(env.recipe, lambda *_: None)
         self._workers: dict[int, Worker] = {}
@@ -219,9 +256,9 @@ class WorkerPool:
             self.here.close()
 
     def worker(self, place: int) -> Worker:
-        """The worker at a place, which is a new one if the last was lost."""
+        """The worker at a place, which is new if the last was lost. Below 0 it is never a fork."""
         if place not in self._workers:
-            self._workers[place] = Worker(self._recipe, self._timeout)
+            self._workers[place] = Worker(self._recipe, self._timeout, self.forks and place >= 0)
         return self._workers[place]
 
     def lose(self, place: int, job: list[Trial], lost: WorkerLost) -> list[Trial]:
@@ -367,4 +404,5 @@ class WorkerGroup:
 
     def film(self, trial: Trial) -> Waiting:
         """Repeat a trial's actions. The trial receives the video and outcome of the replay."""
-        return self._ask({self._places[0]: collections.deque([[trial]])}, lambda job: ("film", job))
+        place = -1 - self._places[0] if self._pool.forks else self._places[0]
+        return self._ask({place: collections.deque([[trial]])}, lambda job: ("film", job))

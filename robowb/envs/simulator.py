@@ -72,6 +72,8 @@ class Simulator(gymnasium.Env[Observation, Any]):
     batched: ClassVar[bool] = False
     #: Whether it runs in worker processes, unless the user chooses.
     needs_workers: ClassVar[bool] = True
+    #: Whether its workers may be forks of this process: its episodes need no OpenGL and no threads.
+    can_fork = False
     #: The installed distributions whose versions decide its episodes.
     packages: ClassVar[tuple[str, ...]] = ()
     #: Increase this when its episodes change, so that cached datasets are collected again.
