@@ -54,7 +54,7 @@ def _as_keys(seconds: Mapping[str, float]) -> dict[str, float]:
 class RunLogger:
     """Writes what the learner does. A `train` row holds the means since the row before it."""
 
-    SECONDS_BETWEEN_STATUSES = 0.5
+    SECONDS_BETWEEN_STATUSES = 1.0
 
     def __init__(
         self,

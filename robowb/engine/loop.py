@@ -122,11 +122,10 @@ class Loop:
                         # The heartbeat expects an ordinary step to be quick. A launch's first step
                         # is not: it also starts the data loaders and chooses kernels.
                         is_ordinary = self.done > self._first
-                        with (
-                            learner.ranks.heartbeat.ordinary_step(is_ordinary),
-                            learner.timer.on("data"),
-                        ):
+                        with learner.ranks.heartbeat.ordinary_step(is_ordinary):
+                            learner.timer.turn_to("data")
                             update = learner.update(step, next(batches), self.stop)
+                            learner.timer.turn_to("logging")
                         self._step_seconds = time.perf_counter() - began
 
                         self._count(update)

@@ -41,9 +41,11 @@ from robowb.engine.optimizer import (
     FusedStep,
     OwnSchedule,
     gradient_norm,
+    is_small,
     logged_rates,
     lr_factor,
     new_optimizer,
+    small_norm,
 )
 from .options import Options
 from .sharded_tensors import own_rows
@@ -115,6 +117,8 @@ class Pass:
         saves_memory = sharded or options.activation_checkpointing
         # A compiled graph does not show its size.
         self._budget = GraphBudget(model, allowed=not (saves_memory or options.compile))
+        is_whole = (options.shards or 1) == ranks.size == 1
+        self._is_alone = is_whole and not (options.deterministic or ranks.queued)
         self._timer = timer
         self._sum = GradientSum([], ranks)
         self._flags: list[bool] = []
@@ -133,6 +137,9 @@ class Pass:
         try:
             # The forward passes that wait for their backward pass, by shard.
             kept = {shard: self.forward(batch, shard, number) for shard in [*batch.shards][:1]}
+
+            if number and self._is_alone and not kept[0].losses.needs_batch(step.training):
+                return self._finish_alone(kept[0], batch.size, stop)
 
             # A masked or global term must know the whole batch before any gradient is taken.
             whole = _WholeBatch()
@@ -168,6 +175,16 @@ class Pass:
             return result
         finally:
             self.buffers.install(self.buffers.originals)
+
+    def _finish_alone(self, forward: Forward, size: int, stop: StopRequest) -> PassResult:
+        """The rest of `run` for a single shard, which needs no sums. Small models gain by it."""
+        changed = None
+        if self.step.training:
+            self._backward(forward, 0, size, _WholeBatch())
+            changed = self.buffers.newest([forward.buffers], False) if forward.buffers else None
+        scores = forward.losses.scores(self.ranks.device)
+        totals = {name: own[None].sum(0) for name, own in forward.losses.totals.items()}
+        return PassResult(scores, totals, stop.reason, changed)
 
     def forward(self, batch: Batch, shard: int, number: int) -> Forward:
         """One shard's forward pass, on copies of the buffers."""
@@ -414,7 +431,7 @@ class Update(Mapping[str, float]):
 
     step: Step
     scores: TermScores
-    norm: Tensor
+    norm: Tensor | float
     rates: Mapping[str, float]
     stop: str | None
 
@@ -425,7 +442,7 @@ class Update(Mapping[str, float]):
 
     @functools.cached_property
     def _values(self) -> dict[str, float]:
-        return {**self.stats.means(), "grad_norm": self.norm.item(), **self.rates}
+        return {**self.stats.means(), "grad_norm": float(self.norm), **self.rates}
 
     @property
     def is_finite(self) -> bool:
@@ -532,11 +549,7 @@ class Learner:
         # The learning rate, and the check for values that are not finite
         self.timer.turn_to("update")
         gradients = [own for p in this_pass.parameters if (own := p.grad) is not None]
-        norm = (
-            sharded_norm(gradients, self.ranks)
-            if self.sharded
-            else gradient_norm(gradients, step.device)
-        )
+        norm = self._norm(gradients)
         for group, rate in zip(optimizer.param_groups, self._peaks(step.number), strict=True):
             group["lr"] = rate * lr_factor(step.number, self.options)
         rates = {name: float(optimizer.param_groups[i]["lr"]) for name, i in self._rates.items()}
@@ -592,6 +605,16 @@ class Learner:
         # A method's own optimiser may have hooks, or get other parameters on the way.
         is_plain = not (self._own_optimizer or self.sharded or self.options.profile)
         return FusedStep(self.optimizer, is_plain)
+
+    @functools.cached_property
+    def _norm(self) -> Callable[[list[Tensor]], Any]:
+        """What takes the gradient's norm. Clipping and a deferred guard need it as a tensor."""
+        if self.sharded:
+            return functools.partial(sharded_norm, ranks=self.ranks)
+        exact = self.options.clip or self.options.deterministic or self.guard.defers
+        if not exact and is_small(self.training_pass.parameters):
+            return small_norm
+        return functools.partial(gradient_norm, device=self.ranks.device)
 
     @functools.cached_property
     def guard(self) -> FiniteGuard:
