@@ -12,7 +12,7 @@ OLDEST += wandb hardware reading formats lab_formats zarr depth caching converti
 OLDEST += lerobot_faults malformed_data data_check data_command data_parsers scaling training_on_data babyai command compare
 
 .PHONY: help setup demo test dev cells lint export lab learn chaos slurm-test gpu-check bench
-.PHONY: browser-test wheel-test git-test test-oldest site
+.PHONY: browser-test manual-test wheel-test git-test test-oldest outputs site
 
 help: ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 18
@@ -51,9 +51,9 @@ export: dev ## format the notebooks, and generate robowb/ from them
 	$(BIN)/ruff format
 	$(BIN)/python scripts/check_export.py --write
 
-lab: ## open JupyterLab; as root, add FLAGS=--allow-root
+lab: ## open the welcome notebook in JupyterLab; as root, add FLAGS=--allow-root
 	@scripts/setup.sh lab $(EXTRAS)
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(FLAGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --LabApp.default_url=/lab/tree/nbs/welcome.ipynb $(FLAGS)
 
 learn: setup ## train method M over seeds with its controls, and check its required figures
 	@$(BIN)/python scripts/learn.py $(M)
@@ -67,6 +67,12 @@ slurm-test: dev ## the tests of Slurm jobs, beside a Slurm of their own; needs r
 browser-test: dev ## JupyterLab and the reports in Chromium; leaves its pictures in screenshots/
 	@scripts/setup.sh browser
 	$(BIN)/pytest -m browser tests/test_browser.py tests/test_viewer.py
+
+manual-test: dev ## run the examples of the README and the manual; PAGE=training for one page
+	$(SHARING_CORES) $(BIN)/pytest -n 3 -m manual tests/test_examples.py -k "$(PAGE)"
+
+outputs: dev ## run the tutorials and training notebooks, and store their outputs; N=babyai for one
+	$(SHARING_CORES) $(BIN)/python scripts/refresh_outputs.py $(N)
 
 wheel-test: setup ## install a built wheel outside this folder, and use it as a stranger would
 	scripts/try_install.sh wheel

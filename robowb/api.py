@@ -20,6 +20,7 @@ from .base.files import absolute, check_writable
 from .base.imports import explain_missing_extras
 from .base.progress import Progress, in_notebook, shell, shown
 from .base.signals import current_job, set_by_command
+from .base.tracebacks import UsersFrames
 from .base.values import at_least, convert
 from .runs.folder import RunFolder
 from .runs.metrics import headline_first
@@ -174,7 +175,7 @@ class Run(RunFolder):
 
         with to_resume(self, step, out, changes) as (run, changes):
             origin = from_run(run, changes, self._live)
-            with _stop_is_no_crash():
+            with UsersFrames(), _stop_is_no_crash():
                 return _trained(train(origin, repeated_call(run, changes), _watch), origin)
 
     def __repr__(self) -> str:
@@ -235,9 +236,13 @@ def _watch(run: RunFolder) -> Iterator[Callable[[], None]]:
         if in_notebook():
             # Nobody watches the cells of a notebook that `robowb run` executes.
             draw = stack.enter_context(_live_curves(run, redraw=current_job() is None))
-        yield refresh
-        draw = None
-        refresh()
+        try:
+            yield refresh
+        finally:
+            draw = None
+            # The folder may be gone, which has an error of its own.
+            with contextlib.suppress(OSError, BadInput):
+                refresh()
 
 
 @contextlib.contextmanager
@@ -301,7 +306,7 @@ def fit(method: "Method", *, out: str | os.PathLike[str] | None = None, **option
     call = new_call({"out": out, **options})
     origin = from_live(method)
     check_commands_fields(method)
-    with _stop_is_no_crash():
+    with UsersFrames(), _stop_is_no_crash():
         return _trained(train(origin, call, _watch), origin)
 
 

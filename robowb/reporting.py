@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['curves', 'evaluations', 'every_curve', 'group_runs', 'latest_rollouts', 'listing', 'media', 'overview', 'pairs',
            'paragraph', 'parameters', 'played_rollouts', 'plot_scores', 'plot_weights', 'provenance', 'readable',
-           'result_table', 'runs_to_report', 'score_table', 'search_trials', 'state_line', 'table', 'time_spent',
-           'weight_history']
+           'result_table', 'runs_to_report', 'score_table', 'search_trials', 'state_line', 'summary_tables', 'table',
+           'time_spent', 'weight_history']
 
 # %% ../nbs/reporting.ipynb #5cbd2d2e
-from .analysis.comparison import every_curve, overview, search_trials
+from .analysis.comparison import every_curve, overview, search_trials, summary_tables
 from .analysis.comparison_tables import readable
 from .analysis.groups import group_runs
 from robowb.analysis.run_summary import (
@@ -52,6 +52,7 @@ _all_ = [
     "score_table",
     "search_trials",
     "state_line",
+    "summary_tables",
     "table",
     "time_spent",
     "weight_history",

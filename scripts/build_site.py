@@ -19,7 +19,7 @@ import yaml
 ROOT = Path(__file__).resolve().parent.parent
 LINK = r'<(?:a|img|link|script)\b[^<>]* (?:href|src)="([^"#:]+)[#"]'
 ROOMS = ["methods", "engine", "data", "policy", "envs", "experiment", "launch", "jobs", "runs"]
-ROOMS += ["analysis", "cli", "base"]
+ROOMS += ["robot", "analysis", "cli", "base"]
 
 
 def as_page(text: str) -> str:
@@ -32,9 +32,11 @@ def as_page(text: str) -> str:
 def set_title_apart(path: Path) -> None:
     """Of a notebook's first cell nbdev keeps only the title and the summary, so the rest moves."""
     notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("](../README.md", "](index.qmd")
     if found := re.fullmatch(r"(# .*(?:\n+> .*)?)\n\n(?!> )((?s:.+))", notebook.cells[0].source):
         notebook.cells[:1] = map(nbformat.v4.new_markdown_cell, found.groups())
-        nbformat.write(notebook, path)
+    nbformat.write(notebook, path)
 
 
 def configuration(readme: str) -> dict[str, Any]:
@@ -44,10 +46,13 @@ def configuration(readme: str) -> dict[str, Any]:
     sidebar = [
         "index.qmd",
         {"section": "Manual", "contents": [f"{page}.qmd" for page in dict.fromkeys(pages)]},
-        {"section": "Tutorials", "contents": "tutorials/*"},
+        {"section": "Tutorials", "contents": ["welcome.ipynb", {"auto": "tutorials/*"}]},
         {"section": "Training notebooks", "contents": "train/*"},
         {"section": "Reports", "contents": "reports/*"},
-        {"section": "Library", "contents": [{"auto": "/*.ipynb"}, *library]},
+        {
+            "section": "Library",
+            "contents": ["api.ipynb", "reporting.ipynb", "public.ipynb", *library],
+        },
     ]
     return {
         "project": {"type": "website", "output-dir": "_docs"},

@@ -49,7 +49,7 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    for name in ("pretrained", "exhaustive", "browser"):
+    for name in ("pretrained", "exhaustive", "browser", "manual"):
         if item.get_closest_marker(name) and name not in item.config.option.markexpr:
             pytest.skip(f"runs only with -m {name}")
     if item.get_closest_marker("draws") and call(ROOT / "scripts/system_packages.sh").stderr:

@@ -30,9 +30,15 @@ def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(m
     assert metrics["validation_error"] < 0.7 * metrics["validation_mean_action_error"]
 
     monkeypatch.setenv("ROBOWB_CACHE_DIR", "empty")
-    # The room is 224 px wide, so its places lie around 112.
-    center = robowb.Run("run").load().scales["state"].center
-    assert ((center - 112).abs() < 30).all() and not Path("empty").exists()
+    # A state is the dot's place and the target's.
+    policy = robowb.load_policy("run")
+    image = np.zeros((32, 32, 3), np.uint8)
+    right, left = (
+        policy.reset() or policy.select_action({"images": {"pixels": image}, "state": state})[0]
+        for state in ([40, 60, 90, 60], [90, 60, 40, 60])
+    )
+    assert right > 0 > left and not Path("empty").exists()
+    assert outputs("run/notebook.ipynb", "plot_actions")[0].data["image/png"]
 
 
 @pytest.mark.exhaustive

@@ -207,14 +207,12 @@ def _draw_beside(
     return drawn
 
 
-def plot_curves(
-    source: RunFolder | pd.DataFrame, names: Sequence[str] | None = None, most: int | None = None
-) -> Plot:
+def plot_curves(source: RunFolder | pd.DataFrame, names: Sequence[str] | None = None) -> Plot:
     """A panel for each name, with training, validation and evaluation in their own colours."""
     found = series(source)
     kinds = list(dict.fromkeys([*CURVE_KINDS, *(kind for own in found.values() for kind in own)]))
     check_names(names or (), found, "The log has no metric")
-    names = (names or worth_plotting(found) or list(found))[:most]
+    names = names or worth_plotting(found) or list(found)
     figure, axes = panels(len(names))
     lines = {}
     beside = dict[str, Any]()

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['shell', 'in_notebook', 'ignoring_closed_stderr', 'note', 'note_once', 'printable', 'aligned', 'print_columns',
-           'shown', 'Progress', 'counted', 'size_text', 'duration_text', 'free_bytes', 'lack_of_room', 'full_disk']
+           'shown', 'as_of', 'Progress', 'counted', 'size_text', 'duration_text', 'free_bytes', 'lack_of_room',
+           'full_disk']
 
 # %% ../../nbs/base/progress.ipynb #b735c293
 import contextlib
@@ -89,6 +90,15 @@ def shown(path: str | os.PathLike[str]) -> str:
     return "." if whole == os.getcwd() else whole.removeprefix(os.path.join(os.getcwd(), ""))
 
 # %% ../../nbs/base/progress.ipynb #329a3fbb
+def as_of() -> str:
+    """HTML for a live output in a cell: its time, and what to do if that stands still."""
+    return (
+        f'<div style="font-size:0.85em;opacity:0.7">As of {time.strftime("%H:%M:%S %Z")}. '
+        "Reloading the page freezes this output. Then interrupt the kernel and run the cell again: "
+        "nothing is lost.</div>"
+    )
+
+
 class Progress:
     """Shows how much of `total` is done."""
 
@@ -101,6 +111,7 @@ class Progress:
         self._first: tuple[float, int] | None = None
         self._latest = self._drawn = (-1, "")
         self._drawn_at = -self.SECONDS_BETWEEN_LINES
+        self._is_open = True
         self._bar: Any = None
         self._output: Any = None
 
@@ -126,7 +137,10 @@ class Progress:
     def close(self) -> None:
         """Show the last state, and leave it there."""
         self._first = None
-        self._drawn = self._drawn if self._bar is None else (-1, "")
+        self._is_open = False
+        # What is left in a terminal or a cell must not show a time that was left.
+        is_logged = self._bar is None and self._output is None
+        self._drawn = self._drawn if is_logged else (-1, "")
         self._draw()
         send_to_command("progress_ended")
         if self._bar is not None:
@@ -144,7 +158,8 @@ class Progress:
 
     @ignoring_closed_stderr()
     def _draw(self) -> None:
-        if self._latest == self._drawn:
+        is_stale = self._output and time.monotonic() - self._drawn_at > 5
+        if self._latest == self._drawn and not is_stale:
             return
         self._drawn = self._latest
         self._drawn_at = time.monotonic()
@@ -174,6 +189,8 @@ class Progress:
         style = "vertical-align:middle;margin:0.5em 0.5em 0.5em 0"
         bar = f'<progress value="{done}" max="{self.total}" style="{style}"></progress>'
         bundle = {"text/plain": line, "text/html": f"{bar} {html.escape(line)}"}
+        if self._is_open:
+            bundle["text/html"] += as_of()
         if self._output is None:
             self._output = display(bundle, raw=True, display_id=True)
         else:

@@ -116,7 +116,7 @@ def _run_job(job: "Job", cluster: "Cluster | None", detach: bool) -> None:
     for folder in map(RunFolder, dict.fromkeys(job.runs)):
         result = folder.result or {"metrics": {}, "diverged": folder.status["state"]}
         print(f"{shown(folder)}: {result['diverged'] or 'finished'}")
-        print_metrics(result["metrics"])
+        print_metrics(result["metrics"], most=10)
         if overlap := overlap_of(folder):
             print(f"Warning: {overlap}.")
         print(f"For plots: robowb report {shlex.quote(shown(folder))}")
@@ -295,7 +295,8 @@ def report(arguments: argparse.Namespace) -> None:
         comparison = compare(arguments.runs, metric=arguments.metric, baseline=arguments.baseline)
         if arguments.export:
             note(f"Wrote {len(comparison.export(arguments.export))} files to {arguments.export}.")
-    print(shown(write_report(arguments.runs, arguments.out, arguments.metric, arguments.baseline)))
+    choices = arguments.metric, arguments.baseline
+    print(shown(write_report(arguments.runs, arguments.out, *choices, on_finding=note)))
 
 
 def new(arguments: argparse.Namespace) -> None:

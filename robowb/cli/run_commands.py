@@ -19,6 +19,7 @@ from ..base.values import several
 from ..runs.clean import KINDS, delete, find_spare
 from ..runs.diff import diff_text
 from ..runs.folder import RunFolder, find_places
+from ..runs.headline import finding
 from robowb.runs.listing import (
     COLUMNS,
     Row,
@@ -39,14 +40,14 @@ def number_text(value: Any) -> str:
     return "not finite" if value is None else format(value, ".4g" * isinstance(value, float))
 
 
-def print_metrics(metrics: Mapping[str, Any]) -> None:
-    """Print a result's metrics, the headline first."""
-    print_columns(
-        [
-            ("", name, number_text(value))
-            for name, value in headline_first(fold_rates(metrics)).items()
-        ]
-    )
+def print_metrics(metrics: Mapping[str, Any], most: int | None = None) -> None:
+    """Print a result's finding, and below it the first `most` of its metrics, or all."""
+    rows = list(headline_first(fold_rates(metrics)).items())
+    if said := finding(metrics):
+        print(said)
+    print_columns([("", name, number_text(value)) for name, value in rows[:most]])
+    if left := len(rows) - len(rows[:most]):
+        print(f"  and {left} more, in result.json and in the report")
 
 
 def _line(row: Row, more: list[str]) -> dict[str, str]:

@@ -56,9 +56,13 @@ def _run_study(
             kind = next(kind for kind in (RunFailed, BadInput, Stopped) if kind in kinds)
             raise kind(f"Not finished: {', '.join(job.label for job in unfinished)}.")
     runs = [RunFolder(job.runs[-1]) for job in jobs]
-    print(f"\n{_study(method).summary(runs)}\n", flush=True)
-    note("Writing the report.")
-    print(f"Report: {shown(write_report([run.path for run in runs], folder / 'report.html'))}")
+
+    def summarise(finding: str) -> None:
+        print(f"\n{finding}\n\n{_study(method).summary(runs)}\n", flush=True)
+        note("Writing the report.")
+
+    report = write_report([run.path for run in runs], folder / "report.html", on_finding=summarise)
+    print(f"Report: {shown(report)}")
     return runs
 
 

@@ -58,14 +58,7 @@ def _explain(error: Exception, name: str) -> Explained:
         return RunFailed(
             f"{name} could not write a file: {error.evalue}. Free some space, and run it again."
         )
-    parts = [re.sub(r"\x1b\[[0-9;]*m", "", part) for part in error.traceback]
-    # Hide robowb's frames between the cell and the method, unless the error was raised in one.
-    passing = [
-        part
-        for part in parts[:-2]
-        if re.match(r"File .*robowb/(api\.py|engine/|experiment/|launch/)", part)
-    ]
-    traceback = "\n".join(part for part in parts if part not in passing)
+    traceback = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(error.traceback))
     return RunFailed(f"{name} failed in cell {error.cell_index}.\n{traceback.strip()}")
 
 

@@ -201,7 +201,11 @@ def new_notebook(name: str, source: str | None = None) -> Path:
     if path.exists():
         raise BadInput(f"{path} already exists. Choose another name, or move that file.")
     if source:
-        write_atomic(path, known[source].read_bytes())
+        notebook = json.loads(known[source].read_bytes())
+        # The shipped outputs are another run's.
+        for cell in (cell for cell in notebook["cells"] if cell["cell_type"] == "code"):
+            cell |= {"outputs": [], "execution_count": None}
+        write_atomic(path, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
         return path
     class_name = "".join(word[0].upper() + word[1:] for word in words)
     if not class_name.isidentifier() or keyword.iskeyword(class_name) or class_name == "Optional":

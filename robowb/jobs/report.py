@@ -7,18 +7,15 @@ __all__ = ['write_report']
 
 # %% ../../nbs/jobs/report.ipynb #428f813a
 import contextlib
-import html
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import nbformat
-from nbconvert import HTMLExporter
 
 from ..base.errors import BadInput
 from ..base.files import check_writable, write_atomic
 from ..base.progress import shown
+from ..base.values import several, some
 from .execution import Execution
 from .notebooks import open_notebook, shipped
 from ..runs.folder import RunFolder, is_run, locate, places_to_report
@@ -26,32 +23,6 @@ from ..runs.job_record import read_sweep
 from ..runs.rollout_folder import split_off_rollouts
 
 # %% ../../nbs/jobs/report.ipynb #8a3fe903
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="generator" content="robowb">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
-<title>{title}</title>
-<style>
-body {{ font: 16px/1.5 system-ui, sans-serif; color: #1c1e21; background: white }}
-body {{ max-width: 1000px; margin: 2em auto; padding: 0 1em }}
-h1, h2 {{ line-height: 1.2; margin: 1.6em 0 0.5em }}
-section + section {{ border-top: 2px solid #ccd; margin-top: 3em }}
-img {{ max-width: 100%; height: auto }}
-table {{ border-collapse: collapse; font-size: 14px; margin: 1em 0 }}
-th, td {{ padding: 0.25em 0.6em; border-bottom: 1px solid #dde; text-align: left }}
-code, pre {{ font-size: 14px }}
-figcaption {{ font-size: 14px; color: #555 }}
-.output_area {{ overflow-x: auto }}
-.anchor-link, .prompt {{ display: none }}
-</style>
-{sections}
-</html>
-"""
-
-
 def _own_report(places: Sequence[Path]) -> str | None:
     """The method's own report, if all the runs share one."""
     methods = [RunFolder(place).manifest["method"] for place in places if is_run(place)]
@@ -77,14 +48,24 @@ def _parts(
     return compared | parts if any(map(read_sweep, paths)) else parts | compared
 
 
-def _section(executed: Path) -> str:
-    notebook = nbformat.read(executed, as_version=4)
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-    exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True)
-    exporter.log.setLevel("ERROR")
-    return f"<section>{exporter.from_notebook_node(notebook)[0]}</section>"
+def _title(folders: Sequence[Path], places: Sequence[Path]) -> str:
+    """Such as `first: 1 run of imitation`, or `demo: 4 runs of babyai`."""
+    parents = {folder.parent for folder in folders}
+    names = [folder.name for folder in (parents if folders[2:] and len(parents) == 1 else folders)]
+    methods = {RunFolder(place).manifest["method"]["name"] for place in places if is_run(place)}
+    runs = several(len(places), "run") if places else "rollouts"
+    of = f" of {', '.join(some(sorted(methods), 3))}" if methods else ""
+    return f"{', '.join(some(names, 3))}: {runs}{of}"
+
+
+def _finding(parts: Mapping[str, Mapping[str, Any]]) -> str:
+    """What the report's comparison has found, or its one run."""
+    from robowb.analysis.comparison import compare
+    from robowb.analysis.run_summary import run_finding
+
+    if "compare" in parts:
+        return compare(**parts["compare"]).finding
+    return run_finding(RunFolder(*parts["run"]["runs"]))
 
 
 def write_report(
@@ -92,8 +73,12 @@ def write_report(
     out: str | os.PathLike[str] | None = None,
     metric: str | None = None,
     baseline: str | None = None,
+    on_finding: Callable[[str], object] = str,
 ) -> Path:
-    """Write the report on the runs at or under `paths`, and return where it is."""
+    """Write the report on the runs at or under `paths`, and return where it is.
+
+    `on_finding` gets the sentences with which it begins, while the rest is still being made.
+    """
     of_runs, played = split_off_rollouts(paths)
     places = places_to_report(of_runs) if of_runs or not played else []
     folders = [locate(path) for path in paths]
@@ -107,21 +92,22 @@ def write_report(
             f"{shown(place)} exists and is not a robowb report. Name another with --out."
         )
     sections = []
-    choices = {"metric": metric, "baseline": baseline}
+    parts = _parts(folders, places, {"metric": metric, "baseline": baseline})
     with contextlib.ExitStack() as cleanup:
         executions = [
             cleanup.enter_context(
                 contextlib.closing(Execution(open_notebook(name, "reports"), given))
             )
-            for name, given in _parts(folders, places, choices).items()
+            for name, given in parts.items()
         ]
+        on_finding(finding := _finding(parts))
+        # While the notebooks run, this process has time for nbconvert's slow import.
+        from robowb.jobs.report_page import report_page, section_of
+
         for execution in executions:
             execution.wait()
             if execution.error:
                 raise execution.error
-            sections.append(_section(execution.output))
-    title = folders[0].name if len(folders) == 1 else f"{len(places) + len(played)} runs"
-    write_atomic(
-        place, _PAGE.format(title=html.escape(f"robowb: {title}"), sections="\n".join(sections))
-    )
+            sections.append(section_of(execution.output))
+    write_atomic(place, report_page(_title(folders, places), finding, sections))
     return place

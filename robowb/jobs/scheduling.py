@@ -26,12 +26,20 @@ from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.files import digest
 from ..base.observing import Observed
 from ..base.processes import SHARE_VARIABLE, cores
-from ..base.progress import aligned, ignoring_closed_stderr, in_notebook, note, printable
+from robowb.base.progress import (
+    aligned,
+    as_of,
+    ignoring_closed_stderr,
+    in_notebook,
+    note,
+    printable,
+)
 from ..base.secrets import anonymous
 from ..base.values import last_line, several, some
 from .dependencies import dependencies, is_untouched
 from .job import Job
 from ..runs.folder import RunFolder, has_trained, is_run
+from ..runs.headline import choose_metric, value_text
 from ..runs.inputs import Contents
 from robowb.runs.job_record import (
     Queue,
@@ -40,10 +48,12 @@ from robowb.runs.job_record import (
     latest_version,
     new_version,
     read_job_record,
+    read_sweep,
     set_job_state,
     wait_until_free,
     withdrawn,
 )
+from ..runs.rates import counted
 from ..runs.run_dir import move_aside
 from ..runs.search_record import OUTCOMES, SearchTrial, outcome_of
 from ..runs.status import run_status
@@ -284,6 +294,8 @@ class SweepStatus:
         self._reminded = time.monotonic()
         self._lines: list[Any] = []
         self._output: Any = None
+        self._rows: list[tuple[str, str, str, str]] = []
+        self._results = dict[str, str]()
 
     def __enter__(self) -> Self:
         return self
@@ -292,6 +304,19 @@ class SweepStatus:
         with ignoring_closed_stderr():
             for line in self._lines:
                 line.close()
+        if self._output:
+            self._draw_in_cell(self._rows, is_live=False)
+
+    def _result(self, name: str) -> str:
+        """A finished run's metric, such as `success 92.0% [81, 97]`."""
+        if name not in self._results:
+            place = self._places[name]()
+            result = RunFolder(place).result if is_run(place) else None
+            metrics = counted(result) if result else {}
+            wanted = ((read_sweep(place.parent) or {}).get("metric") or "").strip().lstrip("+-")
+            metric = wanted if wanted in metrics else choose_metric(None, metrics).name
+            self._results[name] = metric and f"{metric} {value_text(metrics, metric)}"
+        return self._results[name]
 
     def _row(self, name: str, doing: Mapping[str, str]) -> tuple[str, str, str, str]:
         own = self.states[name]
@@ -302,6 +327,8 @@ class SweepStatus:
         name += "".join(re.findall(r"@\d+$", self._places[name]().name.removeprefix(name)))
         if remark == "training" and own.get("loss") is not None:
             remark = f"loss {own['loss']:.4g}"
+        if own["state"] == "finished" and not own["reason"]:
+            remark = self._result(name)
         remark = textwrap.shorten(remark, 100, placeholder=" ...")
         return name, own["state"], f"{own['step']}/{own['steps']}" if own["steps"] else "", remark
 
@@ -336,20 +363,21 @@ class SweepStatus:
 
     @ignoring_closed_stderr()
     def _draw(self, rows: list[tuple[str, str, str, str]]) -> None:
-        texts = aligned([("run", "state", "step", ""), *rows])
+        texts = aligned([("run", "state", "step", "result"), *rows])
         # Each line is a bar without the bar, so that a note is printed above the table.
         for index, text in enumerate([*texts, self.counts]):
             if index == len(self._lines):
                 self._lines.append(tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True))
             self._lines[index].set_description_str(text)
 
-    def _draw_in_cell(self, rows: list[tuple[str, str, str, str]]) -> None:
+    def _draw_in_cell(self, rows: list[tuple[str, str, str, str]], is_live: bool = True) -> None:
         from IPython.display import display
 
-        from robowb.base.display import paragraph, table
+        from robowb.base.display import Shown, paragraph, table
 
-        records = [dict(zip(("run", "state", "step", "note"), row, strict=True)) for row in rows]
-        shown = table(records) + paragraph(self.counts)
+        self._rows = rows
+        records = [dict(zip(("run", "state", "step", "result"), row, strict=True)) for row in rows]
+        shown = table(records) + paragraph(self.counts) + Shown(as_of() * is_live, "")
         if self._output is None:
             self._output = display(shown, display_id=True)
         else:

@@ -8,6 +8,7 @@ __all__ = ['Request', 'earlier_runs', 'check_batch', 'close_job_records', 'run_h
 # %% ../../nbs/jobs/sweep.ipynb #50107b00
 import collections
 import functools
+import os
 import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.errors import BadInput, RunFailed, Stopped
 from ..base.files import check_writable, write_json
-from ..base.progress import note, print_columns, shown
+from ..base.progress import in_notebook, note, print_columns, shown
 from ..base.secrets import anonymous
 from ..base.values import several, some
 from .grid import Grid, name_runs, readable_name
@@ -266,7 +267,15 @@ def _conclude(plan: _Plan, sweep_status: SweepStatus) -> "Comparison":
         runs = [job.place for job in plan.jobs]
     (comparison := compare(runs)).export(folder / "exports")
     report = write_report(runs, folder / "report.html")
-    note(f"Report: {shown(report)}\nTables and figures: {shown(folder / 'exports')}")
+    if in_notebook():
+        from IPython.display import display
+
+        from robowb.base.display import link
+
+        display(link("Report:", os.path.relpath(report)))
+    else:
+        note(f"Report: {shown(report)}")
+    note(f"Tables and figures: {shown(folder / 'exports')}")
     if failed := failures(sweep_status.states):
         note(f"Warning: {failed}")
     return comparison

@@ -10,20 +10,19 @@ import functools
 import io
 import linecache
 import marshal
-import os
 import pickle
 import sys
 import traceback
 import types
 from collections import ChainMap
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from ..base.errors import BadInput
 from ..base.progress import shell
+from ..base.tracebacks import users_frames
 from ..engine.user_code import is_importable
 
 # %% ../../nbs/launch/serialization.ipynb #f8c98d62
@@ -44,15 +43,9 @@ class MethodPayload:
         return pickle.loads(self.content)
 
     def explain(self, error: BaseException) -> str:
-        """The traceback of `error`, from the first frame that is not the engine's."""
-        frames = error.__traceback__
-        package = Path(pack.__code__.co_filename).parent.parent
-        engine = tuple(f"{package / room}{os.sep}" for room in ("launch", "experiment", "engine"))
-        while frames and frames.tb_frame.f_code.co_filename.startswith(engine):
-            frames = frames.tb_next
-        text = "".join(
-            traceback.format_exception(type(error), error, frames or error.__traceback__)
-        )
+        """The traceback of `error`, with the user's frames and their cells' numbers."""
+        frames = users_frames(error.__traceback__)
+        text = "".join(traceback.format_exception(type(error), error, frames))
         for name, label in self.labels.items():
             text = text.replace(f'File "{name}"', label)
         return text
