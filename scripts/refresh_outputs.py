@@ -38,7 +38,7 @@ _MEDIA = re.compile(r'<(?:img|video)\b[^>]*src="data:(\w+/\w+);base64,([^"]+)"[^
 def small_png(content: bytes, moves: bool = False) -> str:
     """A picture with a palette, in base64. Of a video or an animation it has a few frames."""
     if moves:
-        with av.open(io.BytesIO(content)) as video:
+        with av.open(io.BytesIO(content), "r") as video:
             frames = [own.to_ndarray(format="rgb24") for own in video.decode(video=0)]
         chosen = np.unique(np.linspace(0, len(frames) - 1, STILLS).round().astype(int))
         gap = ((0, 0), (0, 4), (0, 0))

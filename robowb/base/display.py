@@ -82,7 +82,7 @@ def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
         drawn = figure.legend(
             handles.values(), labels, loc=place, ncols=columns, frameon=False, fontsize=9
         )
-        width, height = drawn.get_window_extent().size / figure.dpi
+        width, height = (own / figure.dpi for own in drawn.get_window_extent().size)
         if width < figure.get_figwidth() - 0.1 or columns == 1:
             figure.set_figwidth(max(figure.get_figwidth(), width + 0.1))
             figure.set_figheight(figure.get_figheight() + max(0, height - 0.25))
