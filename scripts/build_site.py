@@ -29,11 +29,15 @@ def as_page(text: str) -> str:
     return re.sub(r"(\]\([\w./-]+)\.md\b", r"\1.qmd", text)
 
 
+def site_links(text: str) -> str:
+    """The welcome notebook's text, whose link to the README leads to the site's first page."""
+    return text.replace("](../README.md", "](index.qmd")
+
+
 def set_title_apart(path: Path) -> None:
     """Of a notebook's first cell nbdev keeps only the title and the summary, so the rest moves."""
     notebook = nbformat.read(path, 4)
-    for cell in notebook.cells:
-        cell.source = cell.source.replace("](../README.md", "](index.qmd")
+    notebook.cells[0].source = site_links(notebook.cells[0].source)
     if found := re.fullmatch(r"(# .*(?:\n+> .*)?)\n\n(?!> )((?s:.+))", notebook.cells[0].source):
         notebook.cells[:1] = map(nbformat.v4.new_markdown_cell, found.groups())
     nbformat.write(notebook, path)

@@ -6,6 +6,7 @@ data that robowb collects. Pictures are made small, and a video becomes a row of
 """
 
 import base64
+import html
 import io
 import os
 import re
@@ -60,12 +61,22 @@ def _still(media: re.Match[str]) -> str:
     return f'<img style="max-width:100%"{alt[0] if alt else ""} src="{source}">'
 
 
+def _viewer_stills(frame: str) -> str:
+    """In place of the episode viewer, whose script a git host does not run, its cameras' frames."""
+    videos = re.findall(r'"video": "([^"]+)"', html.unescape(frame))
+    rows = (small_png(base64.b64decode(own), moves=True) for own in videos)
+    images = "".join(f'<p><img alt="frames" src="data:image/png;base64,{own}"></p>' for own in rows)
+    return f"{images}<p><i>When you run this cell, it shows the episode in a viewer.</i></p>"
+
+
 def shrink(output: nbformat.NotebookNode) -> nbformat.NotebookNode:
-    """An output with small pictures, and without what changes at each run."""
+    """An output with small pictures."""
     data = output.get("data", {})
     if "image/png" in data:
         data["image/png"] = small_png(base64.b64decode(data["image/png"]))
-    if "text/html" in data:
+    if "<iframe" in data.get("text/html", ""):
+        data["text/html"] = _viewer_stills(data["text/html"])
+    elif "text/html" in data:
         data["text/html"] = _MEDIA.sub(_still, data["text/html"])
     if "execution_count" in output:
         output.execution_count = None

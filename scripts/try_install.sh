@@ -36,7 +36,7 @@ names=$(cd "$root/nbs" && ls train/*.ipynb tutorials/*.ipynb reports/*.ipynb)
 for file in $names; do
   name=${file%.ipynb}
   robowb new "copies/$name" --from "${name#train/}" >/dev/null
-  cmp "copies/$file" "$root/nbs/$file"
+  cmp <(jupytext --quiet --to py -o - "copies/$file") <(jupytext --quiet --to py -o - "$root/nbs/$file")
 done
 robowb run copies/train/babyai.ipynb -p preset smoke >/dev/null
 refused 'pip install "robowb[transformers] @' robowb run vla -p preset smoke
