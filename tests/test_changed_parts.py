@@ -39,6 +39,7 @@ def test_the_manuals_gru_trains_and_plans(capsys):
     assert (
         run.result["metrics"]["success_episodes"] and "never calls" not in capsys.readouterr().err
     )
+    assert "imported(" not in robowb.compare(run.path.parent).finding
     model = robowb.Run(run.path).load()
     assert not model.predictor.gru.weight_ih_l0.equal(run.load(0).predictor.gru.weight_ih_l0)
     assert_plans_with_its_predictor(model)

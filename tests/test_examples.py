@@ -54,7 +54,7 @@ def cells(page):
 @each_page
 def test_the_comments_above_the_examples_are_understood(page):
     above_blocks = "".join(comments for comments, _, _ in BLOCK.findall(page.read_text()))
-    assert len(re.findall(r"(?m)^<!-- ", page.read_text())) == above_blocks.count("\n")
+    assert len(re.findall(r"(?m)^<!-- \w+:", page.read_text())) == above_blocks.count("\n")
     assert all(cells(page))
 
 

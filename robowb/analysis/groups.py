@@ -71,9 +71,11 @@ def _settings(contract: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[
         if name in by_seed:
             continue
         readable = isinstance(value, str) and not rest.endswith("digest")
+        # A class that a cell imports under its own name is a part of its code, and no setting.
+        is_import = str(value).startswith("imported(") and str(value).endswith(f", {rest!r})")
         if kind == "data" and (readable or rest.endswith("seed")):
             found[rest] = value
-        elif kind in ("data", "code", "compiled"):
+        elif kind in ("data", "code", "compiled") or is_import:
             folded["data" if kind == "data" else "code"][name] = value
         else:
             found[rest if rest and rest not in manifest["options"] else name] = value

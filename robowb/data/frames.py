@@ -350,7 +350,7 @@ class Frames:
             found = f"{found} {share:.0%} of them are cached, and the others are"
         else:
             found = f"{found} They are"
-        note(f"{found} made for each batch instead, which is slower: give fit some workers.")
+        note(f"{found} made for each batch instead, which is slower.")
 
     def _fill(self, position: int, steps: Ints, into: Sequence[NDArray[Any]]) -> None:
         pictures = self.source.pictures(self.camera, position, steps, self.size)
