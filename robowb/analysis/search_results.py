@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from ..base.display import COLOURS, GREY, Plot, legend, literal, panels
+from ..base.values import several
 from ..runs.job_record import Queue, latest_version
 from ..runs.search_record import TRIALS, read_trials, trial_events
 from ..runs.status import run_status
@@ -57,7 +58,8 @@ class SearchResults:
         if metric.startswith("validation_"):
             how = "but on the same validation data that chose it"
         return (
-            f"The best of {len(trials)} trials ({states}; {trials['step'].sum():,} steps in all) "
+            f"The best of {several(len(trials), 'trial')} "
+            f"({states}; {trials['step'].sum():,} steps in all) "
             f"has {settings}. Its result below is from new training seeds, {how}."
         )
 

@@ -55,7 +55,7 @@ from robowb.runs.job_record import (
 )
 from ..runs.rates import counted
 from ..runs.run_dir import move_aside
-from ..runs.search_record import OUTCOMES, SearchTrial, outcome_of
+from ..runs.search_record import OUTCOMES, SearchTrial, outcome_of, trial_events
 from ..runs.status import run_status
 
 # %% ../../nbs/jobs/scheduling.ipynb #6da30a9a
@@ -308,11 +308,12 @@ class SweepStatus:
             self._draw_in_cell(self._rows, is_live=False)
 
     def _result(self, name: str) -> str:
-        """A finished run's metric, such as `success 92.0% [81, 97]`."""
+        """A finished run's or a trial's metric, such as `success 92.0% [81, 97]`."""
         if name not in self._results:
             place = self._places[name]()
             result = RunFolder(place).result if is_run(place) else None
-            metrics = counted(result) if result else {}
+            scores = {own["metric"][1:]: own["value"] for own in trial_events(place)[-1:]}
+            metrics = counted(result) if result else scores
             wanted = ((read_sweep(place.parent) or {}).get("metric") or "").strip().lstrip("+-")
             metric = wanted if wanted in metrics else choose_metric(None, metrics).name
             self._results[name] = metric and f"{metric} {value_text(metrics, metric)}"
@@ -327,7 +328,7 @@ class SweepStatus:
         name += "".join(re.findall(r"@\d+$", self._places[name]().name.removeprefix(name)))
         if remark == "training" and own.get("loss") is not None:
             remark = f"loss {own['loss']:.4g}"
-        if own["state"] == "finished" and not own["reason"]:
+        if own["state"] in ("finished", "scored", "pruned") and not own["reason"]:
             remark = self._result(name)
         remark = textwrap.shorten(remark, 100, placeholder=" ...")
         return name, own["state"], f"{own['step']}/{own['steps']}" if own["steps"] else "", remark

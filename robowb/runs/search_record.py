@@ -9,6 +9,7 @@ __all__ = ['SEARCH_FORMAT', 'TRIALS', 'SEARCH_FILE', 'OUTCOMES', 'FEWEST_RIVALS'
 # %% ../../nbs/runs/search_record.ipynb #d3c1a1c9
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,9 @@ FEWEST_RIVALS = 3
 @contextlib.contextmanager
 def quiet_optuna() -> Iterator[Any]:
     """The `optuna` module, without its line for each study that is made."""
-    import optuna
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import optuna
 
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
