@@ -82,7 +82,7 @@ def test_a_killed_sweep_does_only_what_is_missing_and_shows_its_failure():
     done = cli("sweep", "study.yaml", code=1)
     assert starts() == [f"{ODD} 0", "plain 1"] and files_of(folder / "seed=0") == finished
     assert "1 finished, 2 to do" in done.stderr and "KeyError: 'no such label'" in done.stderr
-    assert "\r" not in done.stderr and "too few seeds to tell" in done.stdout
+    assert "\r" not in done.stderr and "An interval over seeds needs 3" in done.stdout
     unbroken = robowb.fit(Line(), seed=1, steps=30, device="cpu", threads=1)
     assert weights_of(folder / "seed=1") == weights_of(unbroken)
 

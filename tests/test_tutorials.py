@@ -29,15 +29,12 @@ def test_the_method_in_a_cell_beats_the_mean_action_and_loads_without_its_data(m
     metrics = robowb.Run("run").result["metrics"]
     assert metrics["validation_error"] < 0.7 * metrics["validation_mean_action_error"]
 
+    unseen = robowb.collect(robowb.make_env("two_room", size=32), 210, "more", noise=0).path
+    episode = robowb.open_dataset(unseen, state="sim_state")[-1]
+    seen = {"images": {"pixels": episode.frames("pixels")[0]}, "state": episode.state[0]}
     monkeypatch.setenv("ROBOWB_CACHE_DIR", "empty")
-    # A state is the dot's place and the target's.
-    policy = robowb.load_policy("run")
-    image = np.zeros((32, 32, 3), np.uint8)
-    right, left = (
-        policy.reset() or policy.select_action({"images": {"pixels": image}, "state": state})[0]
-        for state in ([40, 60, 90, 60], [90, 60, 40, 60])
-    )
-    assert right > 0 > left and not Path("empty").exists()
+    action = robowb.load_policy("run").select_action(seen)
+    assert action @ episode.action[0] > 0 and not Path("empty").exists()
     assert outputs("run/notebook.ipynb", "plot_actions")[0].data["image/png"]
 
 

@@ -90,5 +90,6 @@ def report_page(title: str, finding: str, sections: Sequence[str]) -> str:
     return (
         f"{_HEAD}<title>{html.escape(title)}</title>\n"
         f"<header><h1>{html.escape(title)}</h1>{paragraph(finding).html}</header>\n"
-        f"<nav><b>Contents</b><ul>{''.join(items)}</ul></nav>\n{_PNG.sub(_marked, body)}\n</html>\n"
+        f"<nav><strong>Contents</strong><ul>{''.join(items)}</ul></nav>\n"
+        f"{_PNG.sub(_marked, body)}\n</html>\n"
     )

@@ -295,7 +295,7 @@ class SweepStatus:
         self._lines: list[Any] = []
         self._output: Any = None
         self._rows: list[tuple[str, str, str, str]] = []
-        self._results = dict[str, str]()
+        self._results = dict[Path, str]()
 
     def __enter__(self) -> Self:
         return self
@@ -307,29 +307,28 @@ class SweepStatus:
         if self._output:
             self._draw_in_cell(self._rows, is_live=False)
 
-    def _result(self, name: str) -> str:
+    def _result(self, place: Path) -> str:
         """A finished run's or a trial's metric, such as `success 92.0% [81, 97]`."""
-        if name not in self._results:
-            place = self._places[name]()
+        if place not in self._results:
             result = RunFolder(place).result if is_run(place) else None
             scores = {own["metric"][1:]: own["value"] for own in trial_events(place)[-1:]}
             metrics = counted(result) if result else scores
             wanted = ((read_sweep(place.parent) or {}).get("metric") or "").strip().lstrip("+-")
             metric = wanted if wanted in metrics else choose_metric(None, metrics).name
-            self._results[name] = metric and f"{metric} {value_text(metrics, metric)}"
-        return self._results[name]
+            self._results[place] = metric and f"{metric} {value_text(metrics, metric)}"
+        return self._results[place]
 
     def _row(self, name: str, doing: Mapping[str, str]) -> tuple[str, str, str, str]:
         own = self.states[name]
         remark = (
             own["reason"] or own.get("phase") or doing.get(name, "") * (own["state"] == "running")
         )
+        if own["state"] in ("finished", "scored", "pruned") and not own["reason"]:
+            remark = self._result(self._places[name]())
         # After an edit, a sweep's run has moved on to another version of its folder.
         name += "".join(re.findall(r"@\d+$", self._places[name]().name.removeprefix(name)))
         if remark == "training" and own.get("loss") is not None:
             remark = f"loss {own['loss']:.4g}"
-        if own["state"] in ("finished", "scored", "pruned") and not own["reason"]:
-            remark = self._result(name)
         remark = textwrap.shorten(remark, 100, placeholder=" ...")
         return name, own["state"], f"{own['step']}/{own['steps']}" if own["steps"] else "", remark
 
