@@ -9,24 +9,30 @@ import pytest
 import torch
 from commands import ROOT, files_of
 from files import flat
+from fixture_values import observed
 from safetensors.torch import load_file
-from store_fixtures import observed
 
 import robowb
 
+RELEASES = sorted(folder.name for folder in (ROOT / "tests/stored").glob("*/"))
+each_release = pytest.mark.parametrize("release", RELEASES)
+first_release = pytest.mark.parametrize("release", ["release-0.1"])
 
-@pytest.fixture(autouse=True, params=sorted(p.name for p in (ROOT / "tests/stored").glob("*/")))
-def a_copy_of_a_release(request, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/stored" / request.param, tmp_path, dirs_exist_ok=True)
+
+@pytest.fixture(autouse=True)
+def a_copy_of_a_release(release, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored" / release, tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("ROBOWB_CACHE_DIR", str(tmp_path / "cache"))
 
 
+@each_release
 def test_runs_checkpoints_data_and_the_sweep_give_what_they_gave():
     frames = set(Path("cache/frames").glob("*/"))
     assert observed() == json.loads(Path("expected.json").read_text())
     assert set(Path("cache/frames").glob("*/")) == frames != set()
 
 
+@each_release
 def test_a_run_is_evaluated_again_and_goes_on():
     run = robowb.Run("run", trust=True)
     before = run.result["metrics"]["error"]
@@ -35,6 +41,7 @@ def test_a_run_is_evaluated_again_and_goes_on():
     assert [row["step"] for row in run.rows("train")] == [*range(1, 9)]
 
 
+@first_release
 def test_a_sweep_has_nothing_left_to_do(capsys):
     before = files_of("sweep")
     robowb.sweep(notebook="line.ipynb", grid={"seed": range(3)}, out="sweep", dry_run=True)
@@ -48,6 +55,7 @@ def script_of(name):
     return runpy.run_path(str(script), run_name="__main__")
 
 
+@first_release
 @pytest.mark.parametrize("name", ["cloning", "decayed", "resting"])
 def test_a_method_that_names_robowbs_modules_loads_is_found_again_and_goes_on(name):
     run = robowb.Run(f"own/{name}", trust=True)
@@ -63,6 +71,7 @@ def test_a_method_that_names_robowbs_modules_loads_is_found_again_and_goes_on(na
     assert robowb.fit(found["METHOD"], **options | {"steps": 8}).manifest["changes"] == []
 
 
+@first_release
 def test_a_run_keeps_its_split_and_scales_and_a_new_one_gets_todays(capsys):
     run = robowb.Run("own/resting", trust=True)
     split, loss = (run.path / "split.json").read_text(), run.result["metrics"]["validation_loss"]
@@ -82,6 +91,7 @@ def test_a_run_keeps_its_split_and_scales_and_a_new_one_gets_todays(capsys):
     assert run.evaluate(4)["metrics"]["validation_loss"] == pytest.approx(loss)
 
 
+@first_release
 def test_a_run_on_values_that_were_read_wrongly_says_so(capsys):
     run, why = robowb.Run("own/late", trust=True), "own actions, where release 0.1 read obs/actions"
     assert run.evaluate()["metrics"]["validation_loss"] != run.result["metrics"]["validation_loss"]

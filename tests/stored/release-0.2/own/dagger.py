@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import torch
+from stored_helper import error
+
+import robowb
+
+GAINS = 1 - torch.arange(200.0) / 256
+
+
+class Dagger(robowb.Method):
+    round_steps: int = 3
+
+    def prepare(self):
+        self.weight = float(Path("own/weight.txt").read_text())
+        self.average = torch.zeros(())
+
+    def train_data(self):
+        episodes = robowb.open_dataset("dataset", cameras=[]).select([0, 1]).relabel("go")
+        return robowb.Windows(episodes, chunk=2, normalize="standard")
+
+    def build_model(self):
+        return torch.nn.Linear(self.policy_spec.state_width, 4)
+
+    def predict_actions(self, model, batch):
+        return model(batch["state"].flatten(1)).unflatten(1, (2, 2))
+
+    def loss(self, model, batch, step):
+        found = error(self.predict_actions(model, batch), batch["action"])
+        return self.weight * GAINS[step.number].item() * found + self.average.item()
+
+    def after_step(self, model, step):
+        self.average = 0.5 * self.average + 0.5 * step.values["loss"]
+
+    def more_data(self, model, evaluation):
+        env = robowb.make_env("two_room", cameras=[], max_steps=6)
+        return robowb.collect(env, 1, policy=evaluation.policy(), label=True, seed=100)
+
+
+METHOD = Dagger()
+OPTIONS = {"steps": 4, "batch_size": 8, "lr": 0.1, "ema": 0.9, "save_every": 0, "eval_every": 0}
+OPTIONS |= {"keep_last": 1, "device": "cpu", "threads": 1}

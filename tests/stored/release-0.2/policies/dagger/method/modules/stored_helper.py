@@ -1,0 +1,2 @@
+def error(predicted, wanted):
+    return (predicted - wanted).square().mean()
