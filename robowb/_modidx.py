@@ -7060,6 +7060,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'robowb/runs/headline.py'),
                                       'robowb.runs.headline._is_a_cost': ('runs/headline.html#_is_a_cost', 'robowb/runs/headline.py'),
                                       'robowb.runs.headline.choose_metric': ('runs/headline.html#choose_metric', 'robowb/runs/headline.py'),
+                                      'robowb.runs.headline.controls_text': ('runs/headline.html#controls_text', 'robowb/runs/headline.py'),
                                       'robowb.runs.headline.finding': ('runs/headline.html#finding', 'robowb/runs/headline.py'),
                                       'robowb.runs.headline.value_text': ('runs/headline.html#value_text', 'robowb/runs/headline.py')},
             'robowb.runs.inputs': { 'robowb.runs.inputs.Contents': ('runs/inputs.html#contents', 'robowb/runs/inputs.py'),

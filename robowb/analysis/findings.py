@@ -21,7 +21,7 @@ from robowb.analysis.comparison_tables import (
 )
 from .statistics import FEWEST_SEEDS
 from ..base.values import several, some
-from ..runs.headline import BRACKETS, Metric, value_text
+from ..runs.headline import BRACKETS, Metric, controls_text, value_text
 from ..runs.rates import Interval
 
 # %% ../../nbs/analysis/findings.ipynb #7b1d7991
@@ -84,6 +84,7 @@ def comparison_finding(groups: Members, baseline: str, metric: Metric) -> str:
     scored.sort(key=lambda label: rows[label]["mean"], reverse=not metric.lower_is_better)
     best = scored[0]
     value, over = _estimate(groups[best], rows[best], metric)
+    value += controls_text([own.metrics for own in groups[best] if own.metrics], metric.name)
     most = "lowest" if metric.lower_is_better else "highest"
     said = [f"The {most} {metric.name} is that of {best}: {value}."]
     if (tied := [label for label in scored if rows[label]["mean"] == rows[best]["mean"]])[1:]:

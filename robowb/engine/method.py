@@ -468,6 +468,8 @@ def misspelt_hooks(cls: type[Method]) -> dict[str, str]:
     """A class's functions that nothing in it calls, and that are named like a hook it lacks."""
     lacking = [k for k, v in vars(Method).items() if inspect.isfunction(v) and getattr(cls, k) is v]
     own = {k: v for k, v in vars(cls).items() if inspect.isfunction(v)}
+    # A shipped method has hooks of its own, which its other modules may call.
+    own = {} if cls.__module__.startswith("robowb.") else own
     called = {
         name for function in own.values() for name in inspect.unwrap(function).__code__.co_names
     }
