@@ -467,6 +467,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'robowb/base/processes.py'),
                                        'robowb.base.processes.process_pool': ( 'base/processes.html#process_pool',
                                                                                'robowb/base/processes.py'),
+                                       'robowb.base.processes.release_memory': ( 'base/processes.html#release_memory',
+                                                                                 'robowb/base/processes.py'),
                                        'robowb.base.processes.repeating': ('base/processes.html#repeating', 'robowb/base/processes.py'),
                                        'robowb.base.processes.shares_cores': ( 'base/processes.html#shares_cores',
                                                                                'robowb/base/processes.py'),

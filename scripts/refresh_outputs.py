@@ -19,6 +19,7 @@ from typing import Any
 import av
 import nbformat
 import numpy as np
+from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from PIL import Image
 
@@ -96,8 +97,9 @@ def executed(name: str, folder: str) -> nbformat.NotebookNode:
     environment |= {"ROBOWB_CACHE_DIR": f"{folder}/cache", "HF_HUB_OFFLINE": "1"}
     environment |= {"HF_HOME": f"{folder}/hub", "XDG_STATE_HOME": f"{folder}/state"}
     metadata = dict(notebook.metadata)
-    client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
-    client.execute(cwd=folder, env=environment)
+    manager = AsyncKernelManager(transport="ipc", ip=f"{folder}/.kernel")
+    client = NotebookClient(notebook, manager, record_timing=False, coalesce_streams=True)
+    client.execute(cwd=folder, env=environment, cleanup_kc=True)
     notebook.metadata = metadata
     parameters.source = shipped_source
     return notebook

@@ -48,9 +48,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomic(path: Path, content: str | bytes, durable: bool = True) -> None:
-    """Replace `path` with `content` in one step. Unless `durable`, a power cut may empty it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def write_atomic(
+    path: Path, content: str | bytes, durable: bool = True, parents: bool = True
+) -> None:
+    """Replace `path` with `content` in one step. Unless `durable`, a power cut may empty it.
+
+    With `parents`, missing folders are made.
+    """
+    if parents:
+        path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
     try:
         staged.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -114,9 +120,9 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(plain(value), indent=indent, sort_keys=True, allow_nan=False)
 
 
-def write_json(path: Path, value: Any, durable: bool = True) -> None:
+def write_json(path: Path, value: Any, durable: bool = True, parents: bool = True) -> None:
     """Replace `path` with `value` as strict JSON."""
-    write_atomic(path, to_json(value, indent=2) + "\n", durable)
+    write_atomic(path, to_json(value, indent=2) + "\n", durable, parents)
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:

@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['SHARE_VARIABLE', 'GPU_VARIABLE', 'shares_cores', 'cores', 'all_cores', 'follow_parent', 'process_pool',
-           'parallel_map', 'threaded_map', 'is_alive', 'kill_family', 'kept_from_forks', 'repeating']
+           'parallel_map', 'threaded_map', 'is_alive', 'release_memory', 'kill_family', 'kept_from_forks', 'repeating']
 
 # %% ../../nbs/base/processes.ipynb #f4360fb7
 import collections
 import contextlib
+import ctypes
+import gc
 import os
 import signal
 import threading
@@ -115,6 +117,13 @@ def is_alive(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system. glibc would keep that of tensors below 32 MB."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def kill_family(pid: int) -> None:

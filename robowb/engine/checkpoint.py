@@ -175,7 +175,7 @@ class Snapshot:
         save_tensors(self.optimizer, folder / "optimizer.safetensors", self.read)
         if self.method:
             save_file({k: v.contiguous() for k, v in self.method.items()}, folder / _METHOD_FILE)
-        write_json(folder / "config.json", self.about)
+        write_json(folder / "config.json", self.about, parents=False)
 
 # %% ../../nbs/engine/checkpoint.ipynb #6578a9b4
 def remember_settings(optimizer: torch.optim.Optimizer) -> None:

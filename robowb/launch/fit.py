@@ -9,7 +9,6 @@ __all__ = ['train', 'explained', 'fail', 'goes_on', 'start_detached']
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 import re
 import shlex
@@ -24,7 +23,7 @@ import torch
 from ..base.errors import BadInput, Explained, RunFailed, Stopped
 from ..base.files import absolute, write_atomic
 from ..base.imports import explain_missing_extras
-from ..base.processes import cores
+from ..base.processes import cores, release_memory
 from ..base.progress import free_bytes, full_disk, note, shown, size_text
 from ..base.secrets import conceal_log, known_secrets
 from ..base.settings import settings
@@ -98,19 +97,20 @@ def train(origin: Origin, call: Call, watch: Watcher) -> Path:
         spec = LaunchSpec(
             plan.path, options, settings(), plan.contract, plan.start, deadline, trial
         )
+        # The checks and the loop would leave a large model's memory with this process.
+        release = release_memory if plan.checkpoint_bytes > 10**8 else lambda: None
         payload = pack(origin.remake) if options.launcher == "torchrun" else None
         with _run_folder(spec, plan, origin, call, stop), _shown(spec, stop, watch) as on_status:
             if payload:
                 del plan.prepared
+                release()
                 start: Callable[..., None] = launch if options.nodes == 1 else host
                 start(spec, payload, stop, on_status)
             else:
                 with torch_settings(options) as device, origin.networks_restored():
                     ranks = Ranks(device)
                     Loop(spec, Learner(plan.prepared, options, ranks), stop, on_status).run()
-                if plan.checkpoint_bytes > 10**8:
-                    # The loop's parts refer to each other, and would keep a large model's memory.
-                    gc.collect()
+                release()
     _raise_if_stopped(plan)
     return plan.path
 

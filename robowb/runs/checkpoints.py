@@ -110,7 +110,9 @@ def fragments(run: Path) -> list[Path]:
 def point_at(run: Path, step: int) -> None:
     """Name a checkpoint in `latest_checkpoint.json`."""
     write_json(
-        run / "latest_checkpoint.json", {"step": step, "path": checkpoint_folder(Path(), step)}
+        run / "latest_checkpoint.json",
+        {"step": step, "path": checkpoint_folder(Path(), step)},
+        parents=False,
     )
 
 
@@ -126,14 +128,17 @@ def pointed_at(run: Path) -> int | None:
 def new_checkpoint(run: Path, step: int, shared: Mapping[str, str] | None = None) -> Iterator[Path]:
     """Yield an empty folder to fill. `shared` has the checksums of other files that it needs."""
     staged = _fragment(run)
-    staged.mkdir(parents=True)
+    # If the run has been moved away meanwhile, nothing here may make its folder again.
+    staged.parent.mkdir(exist_ok=True)
+    staged.mkdir()
     try:
         yield staged
         sums = dict(shared or {})
         for file in staged.iterdir():
             sync(file)
             sums[file.name] = file_digest(file)
-        write_json(staged / "checksums.json", {"format": CHECKPOINT_FORMAT, "sha256": sums})
+        record = {"format": CHECKPOINT_FORMAT, "sha256": sums}
+        write_json(staged / "checksums.json", record, parents=False)
         staged.rename(checkpoint_folder(run, step))
     finally:
         shutil.rmtree(staged, ignore_errors=True)
