@@ -42,7 +42,7 @@ def _drawing_for(env: Simulator, specs: Sequence[PolicySpec]) -> Simulator:
     """The simulator with the data's cameras and size, unless the user has chosen others."""
     cameras = [own for spec in specs for own in _matched(spec, env, env.known_cameras).values()]
     sides = {side for spec in specs for own in spec.cameras.values() for side in own.recorded_size}
-    wanted: dict[str, Any] = {"cameras": cameras} if all(cameras) else {}
+    wanted: dict[str, Any] = {"cameras": [*dict.fromkeys(cameras)]} if all(cameras) else {}
     wanted |= {"size": sides.pop()} if len(sides) == 1 else {}
     free = set() if isinstance(env, GymAdapter) else env.options.keys() - env.recipe.keywords.keys()
     return simulator(env, **{name: value for name, value in wanted.items() if name in free})
