@@ -1,10 +1,12 @@
 """Evaluating a small network on 200 Meta-World episodes: `roll_out` beside the usual loop.
 
-The usual loop has one environment, and calls the network once for each step. Both sides pay for
-making their environments, and ours also for starting its workers. The network is cloned from the
-expert first, so that episodes end as they do in a real evaluation.
+The usual loop has one environment, and calls the network once for each step. Both sides have
+compiled the MuJoCo model before, as in every evaluation of a run but the first. Ours pays for
+starting its workers and making their environments. The network is cloned from the expert first,
+so that episodes end as they do in a real evaluation.
 """
 
+import functools
 import json
 import statistics
 import sys
@@ -23,7 +25,7 @@ from robowb.base.seeds import FINAL_SEEDS
 TASK = sys.argv[1] if sys.argv[1:] else "drawer-close"
 EPISODES = 200
 MAX_STEPS = 200
-ROUNDS = 5
+ROUNDS = 7
 type Outcomes = list[tuple[bool, int]]
 
 
@@ -56,13 +58,19 @@ def ours(network: nn.Module) -> Outcomes:
     return list(zip(rows["success"], rows["steps"], strict=True))
 
 
-@torch.no_grad()
-def peer(network: nn.Module) -> Outcomes:
+@functools.cache
+def usual_env() -> Any:
     from metaworld.env_dict import ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
 
     env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{TASK}-v3-goal-observable"](seed=0)
     env._freeze_rand_vec = False
     env.seeded_rand_vec = True
+    return env
+
+
+@torch.no_grad()
+def peer(network: nn.Module) -> Outcomes:
+    env = usual_env()
     outcomes = []
     for seed in FINAL_SEEDS[:EPISODES]:
         env.seed(seed)
@@ -81,6 +89,7 @@ def peer(network: nn.Module) -> Outcomes:
 def main() -> None:
     warnings.simplefilter("ignore")
     network = cloned_network()
+    usual_env()
     seconds = dict[str, list[float]]()
     found = []
     for _ in range(ROUNDS):

@@ -17,6 +17,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     import torch
 
 # %% ../../nbs/data/frames.ipynb #1a27a2b1
-SECONDS_BETWEEN_COMMITS = 5.0
+SECONDS_BETWEEN_COMMITS = 0.5
 
 
 def _as_words(array: NDArray[Any], rows: int) -> NDArray[Any]:
@@ -147,22 +148,27 @@ class RowCache:
                     break
             return number
 
-        def commit() -> float:
+        def commit() -> None:
+            np.save(table := io.BytesIO(), starts.copy())
             os.fsync(file.fileno())
-            np.save(table := io.BytesIO(), starts)
             write_atomic(self.entry / "starts.npy", table.getvalue())
-            return time.monotonic()
 
+        # A thread of its own waits for the disk, while the others decode.
+        committer = ThreadPoolExecutor(1)
+        commits = []
         committed = time.monotonic()
         done = threaded_map(write, range(len(missing)), self.threads)
         try:
-            with Progress("caching", int(lengths.sum()), "frame") as progress:
+            with committer, Progress("caching", int(lengths.sum()), "frame") as progress:
                 progress.update(0)
                 for number in done:
                     starts[missing[number]] = firsts[number]
                     progress.update(int(firsts[number] + lengths[number] - firsts[0]))
                     if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
-                        committed = commit()
+                        commits.append(committer.submit(commit))
+                        committed = time.monotonic()
+            for own in commits:
+                own.result()
         finally:
             leaving.set()
             done.close()

@@ -241,6 +241,10 @@ class WorkerPool:
         self._timeout = timeout
         self._poll = poll
         self.forks = env.can_fork and sys.platform == "linux"
+        if self.forks and workers:
+            # What a first environment loads, such as a compiled model, every fork then has.
+            with contextlib.closing(env.recipe()) as first:
+                first.build()
         self.size = workers
         self.here = None if workers else EpisodeRunner(env.recipe, lambda *_: None)
         self._workers: dict[int, Worker] = {}
