@@ -325,6 +325,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'robowb.base.display.Shown._repr_html_': ( 'base/display.html#shown._repr_html_',
                                                                                 'robowb/base/display.py'),
                                      'robowb.base.display._inert': ('base/display.html#_inert', 'robowb/base/display.py'),
+                                     'robowb.base.display._unbroken': ('base/display.html#_unbroken', 'robowb/base/display.py'),
                                      'robowb.base.display.cell_text': ('base/display.html#cell_text', 'robowb/base/display.py'),
                                      'robowb.base.display.figure_html': ('base/display.html#figure_html', 'robowb/base/display.py'),
                                      'robowb.base.display.legend': ('base/display.html#legend', 'robowb/base/display.py'),

@@ -214,5 +214,5 @@ def test_a_report_opens_offline_without_an_error(name, browser, request):
             (brightness(whole) < 128) == (brightness(chart.screenshot()) < 128) == (theme == "dark")
         )
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert chart.evaluate("image => image.width / image.naturalWidth") > 0.6
+        assert chart.bounding_box()["width"] / chart.evaluate("image => image.naturalWidth") > 0.5
     page.close()

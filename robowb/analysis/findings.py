@@ -68,7 +68,9 @@ def _verdict(gap: Interval, is_clear: bool, metric: Metric) -> str:
     if metric.is_rate:
         size = "{:+.1f} points [{:+.0f}, {:+.0f}]".format(*(100 * own for own in gap))
     if not is_clear:
-        return f"shows no clear difference, {size}"
+        # On few episodes, the exact test is stricter than the interval.
+        why = ", because the exact test is not significant" * (gap.low * gap.high > 0)
+        return f"shows no clear difference, {size}{why}"
     if metric.lower_is_better is None:
         return f"is {'lower' if gap.value < 0 else 'higher'}, {size}"
     return f"is {'better' if (gap.value < 0) == metric.lower_is_better else 'worse'}, {size}"

@@ -120,7 +120,14 @@ def cell_text(value: Any) -> str:
 # A number is not parted from its interval at the end of a line.
 _NOWRAP = 'style="white-space:nowrap"'
 _ESTIMATE = re.compile(r"(?<![^ ])[-+]?[\d.,]{1,20}%?(?: points)? \[[-+\d.,e ]{1,30}\]")
-_NUMBERS = re.compile(r"<td>(?=[-+]?\d[^<]{0,48}</td>)")
+_NUMBERS = re.compile(r"<td>([-+]?\d[^<]{0,48}?)(?:, (p = [^<]{1,12}))?</td>")
+
+
+def _unbroken(cell: re.Match[str]) -> str:
+    """A table's cell of numbers, which may break only before its p-value."""
+    if not cell[2]:
+        return f"<td {_NOWRAP}>{cell[1]}</td>"
+    return f"<td><span {_NOWRAP}>{cell[1]},</span> <span {_NOWRAP}>{cell[2]}</span></td>"
 
 
 def paragraph(text: str) -> Shown:
@@ -148,7 +155,7 @@ def table(rows: pd.DataFrame | Sequence[Mapping[str, Any]]) -> Shown:
         return paragraph("Nothing to show yet.")
     with pd.option_context("display.max_colwidth", None):
         cells = frame.astype(object).map(cell_text)
-        page = _NUMBERS.sub(f"<td {_NOWRAP}>", cells.to_html(index=False, border=0))
+        page = _NUMBERS.sub(_unbroken, cells.to_html(index=False, border=0))
         return Shown(page, cells.to_string(index=False))
 
 

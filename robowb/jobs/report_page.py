@@ -42,7 +42,8 @@ figcaption { opacity: 0.75 }
 .output_area, .text_cell_render { overflow-x: auto }
 .anchor-link, .prompt { display: none }
 @media (max-width: 730px) {
-  img[data-plot] { max-width: 700px !important }
+  img[data-plot] { max-width: 1000px !important; zoom: 0.53 }
+  nav::after { content: "Wide charts and tables scroll sideways."; opacity: 0.75 }
   header p { font-size: 16px }
 }
 @media (prefers-color-scheme: dark) {

@@ -103,7 +103,7 @@ def finding(metrics: Mapping[str, Any]) -> str:
         part = next((own for own in parts if is_rate(own, metrics)), None)
         if not part:
             return said[0]
-        said = said * (metrics[part] != metrics[name]) + [_beside_controls(metrics, name := part)]
+        said.append(f"Of its parts, {_beside_controls(metrics, name := part)}")
     # A best reward between 0 and 1 is partial credit, as in PushT, whose papers report it.
     score = name.removesuffix("success") + "mean_max_reward"
     if (metrics[name] or 0) + 1e-6 < (metrics.get(score) or 0) <= 1:
