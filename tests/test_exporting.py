@@ -64,6 +64,8 @@ def test_a_policy_that_needed_its_data_runs_in_a_new_process_without_it():
     inputs = json.loads(Path("folder/config.json").read_text())["input_features"]
     assert list(inputs) == [WRIST, "observation.images.front", "observation.state"]
     assert "replaces nothing" in cli("export", "run", "--out", "folder", code=2).stderr
+    weights = [*Path("run").rglob("*.safetensors"), *Path("folder").rglob("*.safetensors")]
+    assert {own.stat().st_mode for own in weights} == {Path("folder/config.json").stat().st_mode}
     for name in ("run", "arm"):
         shutil.rmtree(name)
     script = "import robowb, robots\n"
@@ -94,7 +96,7 @@ def test_somebody_elses_export_needs_consent_here_and_in_lerobot(monkeypatch, tm
     demonstrations()
     robowb.fit(Chunks(), out="run", **QUICK)
     said = cli("export", "run", "--out", "folder", "--ensemble", "true").stderr
-    assert "not under lerobot-policy-server" in said and "history" in said
+    assert "lerobot-policy-server cannot serve" in said and "history" in said
     assert robowb.load_policy("folder").ensemble == 0.01
 
     agreed = PreTrainedConfig.from_pretrained("folder", trust_remote_code=True)

@@ -123,6 +123,11 @@ def test_the_benchmarks_file_runs_on_a_zarr_and_a_plain_gym_loop_gets_the_same_s
     run = robowb.fit(method, out="run", device="cpu", **options)
     played = run.rollouts().rows.query("policy == 'policy'")
 
+    robowb.open_dataset("pusht.zarr").convert("copy", "hdf5")
+    method.data = "copy"
+    again = robowb.fit(method, out="again", device="cpu", **options)
+    assert again.rollouts().rows["max_reward"].equals(run.rollouts().rows["max_reward"])
+
     policy = robowb.load_policy("run")
     env = gymnasium.make("gym_pusht/PushT-v0", obs_type="state")
     for seed, best, total in zip(

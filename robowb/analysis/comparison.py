@@ -67,6 +67,15 @@ _PAIRED = ["run", "baseline", "rollouts", "difference", "difference_low", "diffe
 _COUNTS = ["episodes", "only_run", "only_baseline"]
 
 
+def _over_episodes(members: Sequence[Member], name: str) -> dict[str, float]:
+    """The bounds of a rate or a score over its episodes, if the group has just one result."""
+    results = [own.metrics for own in members if own.metrics]
+    if len(results) != 1 or f"{name}_low" not in rate_parts(results[0]):
+        return {}
+    bounds = {f"mean_{side}": results[0].get(f"{name}_{side}") for side in ("low", "high")}
+    return {key: value for key, value in bounds.items() if value is not None}
+
+
 class Comparison:
     """What `compare` and `sweep` return. In a cell it shows its summary.
 
@@ -288,6 +297,10 @@ class Comparison:
         figure, axes = panels(len(names), size=(4.2 if has_intervals else 6.0, height))
         for axis in axes[1:]:
             axis.sharex(axes[0])
+        # Single runs have no interval over seeds, but may have one over their episodes.
+        played = [_over_episodes(own, chosen.name) for own in self._groups.values()]
+        if by_episodes := not has_intervals and any(played):
+            rows = [row | own for row, own in zip(rows, played, strict=True)]
         for axis, name in zip(axes, names, strict=True):
             for place, (row, members) in enumerate(zip(rows, self._groups.values(), strict=True)):
                 # By the sorted labels, as in the methods' own reports.
@@ -304,8 +317,12 @@ class Comparison:
             axis.set_title("mean" if name == "mean" else "interquartile mean", fontsize=10)
             axis.set_xlabel(literal(chosen.name), fontsize=9)
             axis.locator_params(axis="x", nbins=5)
-        key = {"estimate": "o", "95% interval": "-", "one seed": "|"}
-        key = {label: mark for label, mark in key.items() if has_intervals or mark != "-"}
+        key = {
+            "estimate": "o",
+            f"95% interval{' over episodes' * by_episodes}": "-",
+            "one seed": "|",
+        }
+        key = {k: mark for k, mark in key.items() if has_intervals or by_episodes or mark != "-"}
         legend(
             figure,
             {label: axes[0].plot([], [], mark, color=GREY)[0] for label, mark in key.items()},

@@ -183,7 +183,7 @@ def listing(values: Mapping[str, Any]) -> Shown:
 def figure_html(content: str, caption: str = "") -> str:
     """HTML for an image or a video, laid out inline with its caption below."""
     below = f"<figcaption>{html.escape(caption)}</figcaption>" if caption else ""
-    style = "display:inline-block;vertical-align:top;margin:0 8px 1em 0"
+    style = "display:inline-block;vertical-align:top;margin:0 1.5em 1em 0"
     return f'<figure style="{style}">{content}{below}</figure>'
 
 

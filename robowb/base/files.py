@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BEAT_SECONDS', 'SILENT_SECONDS', 'Damaged', 'absolute', 'sync', 'write_atomic', 'log_ending', 'check_writable',
-           'new_folder', 'plain', 'to_json', 'write_json', 'read_json', 'file_digest', 'digest', 'Claim', 'claims',
-           'claimed', 'locked', 'is_locked', 'private_folders', 'private_folder']
+           'permit_as_folder', 'new_folder', 'plain', 'to_json', 'write_json', 'read_json', 'file_digest', 'digest',
+           'Claim', 'claims', 'claimed', 'locked', 'is_locked', 'private_folders', 'private_folder']
 
 # %% ../../nbs/base/files.ipynb #06d22e0f
 import contextlib
@@ -89,6 +89,13 @@ def check_writable(path: Path) -> None:
         raise BadInput(f"There is no permission to write {path}. Choose another path.")
 
 
+def permit_as_folder(file: Path) -> None:
+    """Let those read a file who may read its folder. safetensors writes for the owner alone."""
+    # Some file systems have no permissions to change.
+    with contextlib.suppress(OSError):
+        file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `path` once the block has ended without an error."""
@@ -99,6 +106,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(".partial", ".", path.parent) as staging:
         (whole := Path(staging, "whole")).mkdir()
         yield whole
+        for weights in whole.rglob("*.safetensors"):
+            permit_as_folder(weights)
         whole.rename(path)
 
 # %% ../../nbs/base/files.ipynb #c98e2a25

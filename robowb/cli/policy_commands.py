@@ -74,6 +74,7 @@ def export(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         policy = load_policy(arguments.run, **of_run, **_acting(arguments))
         folder = policy.save_pretrained(arguments.folder, cameras=cameras)
+    note("The policy is exported to:")
     print(shown(folder))
 
 # %% ../../nbs/cli/policy_commands.ipynb #54d1e824
@@ -184,7 +185,9 @@ def _play(arguments: argparse.Namespace, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / ".lock", BadInput(f"Another command is playing into {shown(folder)}.")):
         record_plan(folder, episodes, entries)
-        rollouts = finished_rollouts(folder) or add_rollouts(folder, play(videos=0))
+        if not (rollouts := finished_rollouts(folder)):
+            note("Playing the controls.")
+            rollouts = add_rollouts(folder, play(videos=0))
         for own in entrants:
             if own.name not in rollouts.rows["policy"].tolist():
                 note(f"Playing {own.name}.")

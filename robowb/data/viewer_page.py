@@ -21,7 +21,7 @@ small { color: var(--faint); font-size: 12px; font-weight: normal; }
 button { font: inherit; cursor: pointer; }
 #list { max-height: 28vh; flex: none; overflow: auto; border: 1px solid var(--rule); }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th { position: sticky; top: 0; background: var(--back); }
+th { cursor: pointer; position: sticky; top: 0; background: var(--back); }
 th button { padding: 0; border: 0; background: none; color: inherit; font-weight: bold; }
 th[aria-sort=descending] button::after { content: " ▼"; }
 th[aria-sort=ascending] button::after { content: " ▲"; }
@@ -305,7 +305,7 @@ addEventListener("keyup", event => event.key === " " && event.preventDefault());
 page.columns.forEach(({name, isText, worst, meaning}, place) => {
   const head = make("th", "", isText ? "text" : ""), button = make("button", name);
   button.title = meaning;
-  button.onclick = () => sortBy(place, sorted[0] === place ? -sorted[1] : worst);
+  head.onclick = () => sortBy(place, sorted[0] === place ? -sorted[1] : worst);
   head.append(button);
   $("columns").append(head);
 });

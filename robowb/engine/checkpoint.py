@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -174,7 +174,8 @@ class Snapshot:
         save_tensors(self.model, folder / "model.safetensors", self.read)
         save_tensors(self.optimizer, folder / "optimizer.safetensors", self.read)
         if self.method:
-            save_file({k: v.contiguous() for k, v in self.method.items()}, folder / _METHOD_FILE)
+            method = {name: own.contiguous() for name, own in self.method.items()}
+            save_tensors(method, folder / _METHOD_FILE, self.read)
         write_json(folder / "config.json", self.about, parents=False)
 
 # %% ../../nbs/engine/checkpoint.ipynb #6578a9b4

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..base.errors import BadInput
 from ..base.processes import GPU_VARIABLE
-from ..base.progress import size_text
+from ..base.progress import note, size_text
 from ..base.values import several
 from ..data.rng import threads
 from .options import Options
@@ -205,6 +205,10 @@ def float32_convolutions() -> Iterator[None]:
         del library  # torch's own rules return when the library is gone
 
 # %% ../../nbs/engine/devices.ipynb #17f854e9
+def _cpu_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @contextlib.contextmanager
 def _tf32() -> Iterator[None]:
     """Allow TF32 in products, unless the user has chosen a precision in torch's newer way."""
@@ -236,6 +240,8 @@ def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
         if not options.devices:
             if options.precision == "bf16":
                 undo.enter_context(float32_convolutions())
+                if not rank and not _cpu_has_bf16():
+                    note("Warning: this CPU has no bf16 instructions. precision='fp32' is faster.")
             yield torch.device("cpu")
             return
         device = torch.device("cuda", options.devices[rank])

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from safetensors.torch import save, save_file
 from torch import Tensor
 
+from ..base.files import permit_as_folder
 from .distributed import Ranks
 
 # %% ../../nbs/engine/sharded_tensors.ipynb #20d4e8cb
@@ -111,3 +112,4 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, read: Callable[[Tensor]
         _stream(tensors, file, read)
     else:
         save_file(tensors, file)
+        permit_as_folder(file)

@@ -19,7 +19,7 @@ from ..data.policy_spec import PolicySpec
 from .gym_adapter import GymAdapter
 from .registry import simulator
 from .simulator import Simulator, action_bounds
-from ..policy.inputs import camera_among, vector_from
+from ..policy.inputs import USUAL_STATES, camera_among, vector_from
 from ..policy.observations import Observations
 from ..policy.policy import Policy, PolicyFunction, SpecifiedPolicy
 
@@ -112,9 +112,13 @@ class _InSimulator(Policy):
         parts: Any = env.observation_space
         blank = {k: torch.zeros(1, 1, *v.shape) for k, v in parts.items() if type(v) is spaces.Box}
         needed = {(part.column, part.width) for own in vectors.values() for part in own.parts}
+        published = dict(env.published_columns)
+        if "state" in published:
+            # A converted copy of the published data has its format's name for the state.
+            published |= dict.fromkeys(USUAL_STATES, published["state"])
         self._joined = {
             column: names
-            for column, names in env.published_columns.items()
+            for column, names in published.items()
             if (column, sum(blank[name].numel() for name in names)) in needed
         }
         for name, vector in vectors.items():

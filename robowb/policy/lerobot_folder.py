@@ -154,8 +154,8 @@ def tell_of_server(policy: Any) -> None:
         policy.chunk_inference_spec()
     except ValueError as error:
         note(
-            "This policy runs under lerobot-eval and lerobot-rollout, but not under "
-            f"lerobot-policy-server, which says: {error}"
+            f"lerobot-policy-server cannot serve this policy: {error} That does not affect "
+            "LeRobot's other commands, or robowb.load_policy."
         )
 
 

@@ -101,9 +101,9 @@ def is_learning_rate(name: str) -> bool:
 
 
 def headline_first(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Metrics in the order to show them: rates, validation, the rest, each with its controls."""
+    """Metrics in their order: rates, scores, validation and the rest, each with its controls."""
 
-    def place(name: str) -> tuple[bool, bool, int, str, int, str]:
+    def place(name: str) -> tuple[bool, bool, bool, int, str, int, str]:
         words = name.split("_")
         validation = name.startswith("validation")
         endings = ("_".join(words[first:]) for first in reversed(range(len(words))))
@@ -111,7 +111,8 @@ def headline_first(metrics: Mapping[str, Any]) -> dict[str, Any]:
         # `success_episodes` belongs to `success`, and not to a metric that is called `episodes`.
         alike = (ending for ending in endings if ending in metrics and _is_rate(ending) == is_rate)
         own = name if validation else next(alike)
-        return not is_rate, not validation, own.count("_"), own, len(words), name
+        is_score = name.endswith("mean_max_reward")
+        return not is_rate, not is_score, not validation, own.count("_"), own, len(words), name
 
     return {name: metrics[name] for name in sorted(metrics, key=place)}
 

@@ -359,7 +359,8 @@ class Rollouts:
             line[score] = mean_text(*self._mean_max_reward(policy))
             if self._first and len(self._by_policy) > 1:
                 p = self.compare(policy, metric="mean_max_reward").p
-                line["its p"] = "" if policy == self._first or math.isnan(p) else f"{p:.2g}"
+                is_tested = policy != self._first and not math.isnan(p)
+                line["score p"] = f"{p:.2g}" if is_tested else ""
         if _are_judged_by_hand(rows):
             return line
         return line | {"return": _mean(rows, "return"), "steps": _mean(rows, "steps")}
@@ -426,12 +427,14 @@ class Rollouts:
             else "The simulator reports no success: set info['success'], or success_return."
         ]
         notes += [
-            "A lead is in points, on the same episodes, and p is McNemar's exact test."
+            f"The lead is {self._first}'s success minus the row's, in points on the same episodes, "
+            "and p is McNemar's exact test."
         ] * bool(self._scored and self._first and names[1:])
         notes += [
-            "mean_max_reward is the mean of each episode's best reward, and its p is a paired "
-            "t-test's."
+            "mean_max_reward, the score, is the mean of each episode's best reward, and score p is "
+            "its paired t-test."
         ] * self._has_partial_credit
+        notes += ["The expert is the simulator's script."] * ("expert" in names)
         notes += ["There is no expert."] * ("random" in names and "expert" not in names)
         parts = [
             table([self._line(policy) for policy in names]),
@@ -441,14 +444,19 @@ class Rollouts:
         return sum(parts, paragraph(heading))
 
     def plot(self) -> Plot:
-        """A bar for each policy, with its count and its 95% interval."""
-        figure, (axis,) = panels(1, size=(6.4, 0.7 + 0.42 * len(self._by_policy)))
+        """A bar for each policy, with its count and its 95% interval, and one for its score."""
+        size = (4.4 if self._has_partial_credit else 6.4, 0.7 + 0.42 * len(self._by_policy))
+        figure, (axis, *beside) = panels(1 + self._has_partial_credit, size=size)
         labels = []
         for place, (policy, rows) in enumerate(self._by_policy.items()):
             count, episodes, (rate, low, high) = _rate(rows)
             colour = "#999999" if policy in CONTROLS else COLOURS[place % len(COLOURS)]
             bounds = None if math.isnan(low) else [[100 * (rate - low)], [100 * (high - rate)]]
             axis.barh(place, 100 * rate, 0.7, xerr=bounds, color=colour, capsize=3)
+            for scores in beside:
+                mean, low, high = self._mean_max_reward(policy)
+                bounds = None if math.isnan(low) else [[mean - low], [high - mean]]
+                scores.barh(place, mean, 0.7, xerr=bounds, color=colour, capsize=3)
             about = [f"{count}/{episodes}", *["identical"] * _are_repeated(rows)]
             about += [f"{len(broken)} crashed"] if (broken := _crashes(rows)) else []
             labels.append(literal(f"{CONTROLS.get(policy, policy)} ({', '.join(about)})"))
@@ -460,6 +468,9 @@ class Rollouts:
         )
         axis.set_title(literal(self._title), fontsize=10)
         axis.grid(visible=False, axis="y")
+        for scores in beside:
+            scores.set(xlim=(0, 1.02), ylim=axis.get_ylim(), yticks=[])
+            scores.set_xlabel("score, with 95% intervals")
         return figure
 
     def videos(self) -> Shown:

@@ -34,7 +34,11 @@ def learning_runs() -> dict[str, dict[str, Any]]:
 
 def summary(runs: Sequence[RunFolder]) -> str:
     """The table of success rates by condition, as plain text."""
-    return success_table(by_condition(runs)).text
+    return (
+        f"{success_table(by_condition(runs)).text}\n"
+        "bp is backpropagation, and the others are local learning rules, which the report "
+        "explains.\nA shuffled mission is another episode's, and a lesion hides the mission."
+    )
 
 
 def _figures(
