@@ -44,13 +44,14 @@ def set_title_apart(path: Path) -> None:
 
 
 def configuration(readme: str) -> dict[str, Any]:
-    """Quarto's, with the manual in the order of the README's table."""
+    """Quarto's, with the manual in the README's order, and the tutorials in the welcome's."""
     pages = re.findall(r"\((docs/[\w-]+)\.md\)", readme.partition("## The manual")[2])
+    tutorials = re.findall(r"\((tutorials/\w+\.ipynb)\)", (ROOT / "nbs/welcome.ipynb").read_text())
     library = [{"section": name, "contents": f"{name}/**"} for name in ROOMS]
     sidebar = [
         "index.qmd",
         {"section": "Manual", "contents": [f"{page}.qmd" for page in dict.fromkeys(pages)]},
-        {"section": "Tutorials", "contents": ["welcome.ipynb", {"auto": "tutorials/*"}]},
+        {"section": "Tutorials", "contents": ["welcome.ipynb", *tutorials]},
         {"section": "Training notebooks", "contents": "train/*"},
         {"section": "Reports", "contents": "reports/*"},
         {

@@ -78,7 +78,8 @@ def shrink(output: nbformat.NotebookNode) -> nbformat.NotebookNode:
     if "<iframe" in data.get("text/html", ""):
         data["text/html"] = _viewer_stills(data["text/html"])
     elif "text/html" in data:
-        data["text/html"] = _MEDIA.sub(_still, data["text/html"])
+        # A link would lead to a file of this run, which is not kept.
+        data["text/html"] = re.sub(r"</?a\b[^>]*>", "", _MEDIA.sub(_still, data["text/html"]))
     if "execution_count" in output:
         output.execution_count = None
     return output

@@ -32,7 +32,7 @@ def test_a_notebook_for_users_shows_small_pictures_and_a_copy_has_none(name):
     assert "image/png" in text and len(text) <= refresh_outputs.MOST_BYTES
     words = re.sub(r"[\w+/]{200,}", "", text)
     assert not re.search(
-        r'(_type|name)": "(error|stderr)"|/(tmp|home|root|work|usr)/|<video|<iframe', words
+        r'(_type|name)": "(error|stderr)"|/(tmp|home|root|work|usr)/|<video|<iframe|<a ', words
     )
 
     copy = new_notebook("mine", name if path.parent.name == "train" else f"tutorials/{name}")
