@@ -1,7 +1,7 @@
 """Samples a second from a frame cache that is larger than the memory, beside one that fits.
 
 The cache has 8,000 frames at 256 px, or 1.6 GB. The loader then moves into a control group of its
-own, which allows it a quarter of that in pages of files. This needs root.
+own, which allows it half of that, for its batches and the file's pages together. It needs root.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from loader import ours, panning_scenes, samples_per_second
 
 import robowb
 
-CAP = 400 * 10**6
+CAP = 800 * 10**6
 ROUNDS = 3
 
 

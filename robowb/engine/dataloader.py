@@ -180,8 +180,9 @@ class Batches:
     def __getitem__(self, number: int) -> Batch:
         return self._filled(number, self._chosen(number))
 
-    def _filled(self, number: int, batch: Batch) -> Batch:
-        """A chosen batch with its samples."""
+    def _filled(self, number: int, chosen: Batch) -> Batch:
+        """A new batch with the samples, which the list of chosen batches must not keep alive."""
+        batch = Batch(chosen.size, chosen.indices, {})
         for shard, part in batch.indices.items():
             if not self.samples.columns:
                 seed_all(*self.key, "load", number, shard)
