@@ -206,7 +206,8 @@ def float32_convolutions() -> Iterator[None]:
 
 # %% ../../nbs/engine/devices.ipynb #17f854e9
 def _cpu_has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_onednn = torch.backends.mkldnn.is_available()
+    return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @contextlib.contextmanager
