@@ -52,6 +52,7 @@ def steps_taken():
     return Path("steps").read_text().splitlines() if Path("steps").exists() else []
 
 
+@pytest.mark.exhaustive
 def test_a_killed_search_trains_nothing_twice_and_chooses_on_the_curve(monkeypatch):
     monkeypatch.setenv("ROBOWB_STEPS", os.path.abspath("steps"))
     hold = """

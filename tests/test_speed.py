@@ -218,8 +218,10 @@ def test_compiling_without_a_compiler_says_what_to_do(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "names",
     [
-        ("babyai", "world_model"),
-        pytest.param(("prise", "cte", "vla", "imitation"), marks=pytest.mark.exhaustive),
+        ("babyai",),
+        pytest.param(
+            ("world_model", "prise", "cte", "vla", "imitation"), marks=pytest.mark.exhaustive
+        ),
     ],
     ids="-".join,
 )

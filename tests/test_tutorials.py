@@ -11,6 +11,7 @@ from lerobots import TOOLS, on_the_robot, played_by_us, sent, with_room
 import robowb
 
 
+@pytest.mark.exhaustive
 def test_the_cloned_policy_learns_and_its_report_shows_the_rollouts():
     smaller = ["-p", "episodes", 300, "-p", "eval_episodes", 30, "-p", "steps", 400]
     cli("run", "tutorials/behaviour_cloning", "--out", "run", "-p", "threads", 1, *smaller)

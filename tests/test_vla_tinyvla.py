@@ -175,6 +175,7 @@ class Interrupted(VLA):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_resumed_on_one_end_on_the_same_bits_and_export_to_lerobot(datasets, qwen):
     from robowb.methods.vla.lerobot import RobowbVLAPolicy
 
