@@ -317,12 +317,10 @@ class Comparison:
             axis.set_title("mean" if name == "mean" else "interquartile mean", fontsize=10)
             axis.set_xlabel(literal(chosen.name), fontsize=9)
             axis.locator_params(axis="x", nbins=5)
-        key = {
-            "estimate": "o",
-            f"95% interval{' over episodes' * by_episodes}": "-",
-            "one seed": "|",
-        }
-        key = {k: mark for k, mark in key.items() if has_intervals or by_episodes or mark != "-"}
+        key = {"estimate": "o"}
+        if has_intervals or by_episodes:
+            key["95% interval over episodes" if by_episodes else "95% interval"] = "-"
+        key["one seed"] = "|"
         legend(
             figure,
             {label: axes[0].plot([], [], mark, color=GREY)[0] for label, mark in key.items()},

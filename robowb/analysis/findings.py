@@ -88,11 +88,14 @@ def comparison_finding(groups: Members, baseline: str, metric: Metric) -> str:
     value, over = _estimate(groups[best], rows[best], metric)
     value += controls_text([own.metrics for own in groups[best] if own.metrics], metric.name)
     most = "lowest" if metric.lower_is_better else "highest"
-    said = [f"The {most} {metric.name} is that of {best}: {value}."]
-    if (tied := [label for label in scored if rows[label]["mean"] == rows[best]["mean"]])[1:]:
+    tied = [label for label in scored if rows[label]["mean"] == rows[best]["mean"]]
+    if len(scored) == 1:
+        said = [f"{metric.name} of {best} is {value}."]
+    elif len(tied) == 1:
+        said = [f"The {most} {metric.name} is that of {best}: {value}."]
+    else:
         shared = f"{metric.name} is shared by {', '.join(some(tied, _MOST_NAMED))}"
         said = [f"The {most} {shared}. That of {best} is {value}."]
-    said = said if scored[1:] else [f"{metric.name} of {best} is {value}."]
     if lacking := [label for label in groups if label not in scored]:
         said.append(f"There is no value for {', '.join(some(lacking, _MOST_NAMED))}.")
 

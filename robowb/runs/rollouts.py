@@ -449,14 +449,13 @@ class Rollouts:
         figure, (axis, *beside) = panels(1 + self._has_partial_credit, size=size)
         labels = []
         for place, (policy, rows) in enumerate(self._by_policy.items()):
-            count, episodes, (rate, low, high) = _rate(rows)
+            count, episodes, rate = _rate(rows)
             colour = "#999999" if policy in CONTROLS else COLOURS[place % len(COLOURS)]
-            bounds = None if math.isnan(low) else [[100 * (rate - low)], [100 * (high - rate)]]
-            axis.barh(place, 100 * rate, 0.7, xerr=bounds, color=colour, capsize=3)
-            for scores in beside:
-                mean, low, high = self._mean_max_reward(policy)
-                bounds = None if math.isnan(low) else [[mean - low], [high - mean]]
-                scores.barh(place, mean, 0.7, xerr=bounds, color=colour, capsize=3)
+            bars = [(axis, 100, rate), *((own, 1, self._mean_max_reward(policy)) for own in beside)]
+            for own, scale, (value, low, high) in bars:
+                reach = [[scale * (value - low)], [scale * (high - value)]]
+                bounds = None if math.isnan(low) else reach
+                own.barh(place, scale * value, 0.7, xerr=bounds, color=colour, capsize=3)
             about = [f"{count}/{episodes}", *["identical"] * _are_repeated(rows)]
             about += [f"{len(broken)} crashed"] if (broken := _crashes(rows)) else []
             labels.append(literal(f"{CONTROLS.get(policy, policy)} ({', '.join(about)})"))
