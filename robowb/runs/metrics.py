@@ -111,7 +111,9 @@ def headline_first(metrics: Mapping[str, Any]) -> dict[str, Any]:
         # `success_episodes` belongs to `success`, and not to a metric that is called `episodes`.
         alike = (ending for ending in endings if ending in metrics and _is_rate(ending) == is_rate)
         own = name if validation else next(alike)
-        is_score = name.endswith("mean_max_reward")
+        # A best reward belongs with its success rate. Without one, it is a metric like any other.
+        rate = name.removesuffix("mean_max_reward") + "success"
+        is_score = name.endswith("mean_max_reward") and rate in metrics
         return not is_rate, not is_score, not validation, own.count("_"), own, len(words), name
 
     return {name: metrics[name] for name in sorted(metrics, key=place)}
