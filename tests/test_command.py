@@ -145,6 +145,22 @@ def test_a_report_shows_names_as_text_and_covers_a_run_that_failed(monkeypatch):
     assert "not a robowb report" in cli("report", "runs", code=2).stderr
 
 
+def test_what_a_notebook_leaves_open_is_closed_when_its_kernel_ends():
+    cell = """
+log = open("log", "w")
+log.write("unflushed")
+
+class Writer:
+    def __del__(self, write=__import__("pathlib").Path("closed").write_text):
+        write("finalised")
+
+writer = Writer()
+writer.itself = writer
+"""
+    cli("run", write_notebook("mine.ipynb", "", cell))
+    assert [Path(name).read_text() for name in ("log", "closed")] == ["unflushed", "finalised"]
+
+
 def test_a_notebook_imports_modules_from_here_and_from_beside_it():
     Path("my ideas").mkdir()
     Path("here.py").write_text("A = 1")

@@ -140,14 +140,14 @@ def test_what_is_no_dataset_is_explained():
     assert os.listdir("sets") == ["one"]
 
 
-@pytest.mark.parametrize("to", ["hdf5", "webdataset"])
+@pytest.mark.parametrize("to", ["hdf5", "webdataset", "lerobot"])
 def test_a_later_format_is_refused(to):
     out = open_dataset(record("set", {0: 3})).convert("out", to)
     if to == "hdf5":
         with h5py.File(out / "data.h5", "r+") as file:
             file.attrs["robowb"] = '{"format": 2}'
     else:
-        manifest = json.loads((out / "manifest.json").read_text())
-        (out / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
+        file = out / ("meta/robowb.json" if to == "lerobot" else "manifest.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
     with pytest.raises(BadInput, match="Upgrade robowb"):
         open_dataset(out)

@@ -4,9 +4,11 @@
 
 # %% auto #0
 __all__ = ['SHARE_VARIABLE', 'GPU_VARIABLE', 'shares_cores', 'cores', 'all_cores', 'follow_parent', 'process_pool',
-           'parallel_map', 'threaded_map', 'is_alive', 'release_memory', 'kill_family', 'kept_from_forks', 'repeating']
+           'parallel_map', 'threaded_map', 'is_alive', 'release_memory', 'exit_quickly', 'kill_family',
+           'kept_from_forks', 'repeating']
 
 # %% ../../nbs/base/processes.ipynb #f4360fb7
+import atexit
 import collections
 import contextlib
 import ctypes
@@ -124,6 +126,15 @@ def release_memory() -> None:
     gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def exit_quickly(forget: Callable[[], None]) -> None:
+    """At exit, finalise what `forget` lets go of, and spare the rest the garbage collector.
+
+    Python would spend over a second on taking torch's modules apart.
+    """
+    for action in reversed([forget, gc.collect, gc.freeze]):
+        atexit.register(action)
 
 
 def kill_family(pid: int) -> None:

@@ -619,4 +619,7 @@ def main() -> int:
     # Until a command sets handlers of its own, it has nothing to save.
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.default_int_handler)
+    # Where JupyterLab is installed, importing nbformat spends a second on this optional grammar,
+    # which jsonschema has for a kind of address that notebooks do not contain.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     return run_command(sys.argv[1:])

@@ -233,11 +233,8 @@ class Pass:
             passes = [buffers, *filter(None, [whole.buffers])]
             changed = self.buffers.newest(passes, blind=ranks.queued)
         with self._timed_as_communication():
-            gradients.send()
             message = (own, gradients.touched, gradients.spoilt, stop.reason, bool(changed))
-            shares, touched, spoilt, stops, changes = zip(
-                *ranks.gather_on_device(message), strict=True
-            )
+            shares, touched, spoilt, stops, changes = zip(*gradients.exchange(message), strict=True)
             gradients.finish(set().union(*touched), set().union(*spoilt))
         results = {shard: result for share in shares for shard, result in share.items()}
         if len(results) > 1:

@@ -108,6 +108,9 @@ class Execution:
         first = f"__import__('sys').path.append({str(self._notebook.path.parent)!r})"
         if (file := self._notebook.path).suffix == ".py":
             first += f";__file__={str(file)!r};__import__('sys').argv[:]=[__file__]"
+        first += (
+            ";__import__('robowb.base.processes').base.processes.exit_quickly(get_ipython().reset)"
+        )
         if self._observed:
             first += ";__import__('robowb.jobs.dependencies').jobs.dependencies.observe_kernel()"
         if self._asks_for_ranks():
