@@ -5,6 +5,7 @@ position, and plans 8 actions at a time. They play the same seeds, and film at l
 `lerobot-eval` has its best batch size, threads and kind of vector environment.
 """
 
+import functools
 import json
 import os
 import sys
@@ -26,6 +27,9 @@ EPISODES = 200
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 3
 CHUNK = 8
 VIDEOS = 10
+#: `lerobot-eval`'s batch size, whether its environments are processes, and its threads. Each such
+#: process takes seconds to start, so many more of them than cores only lose time.
+SETTINGS = [(20, False, cores()), (2 * cores(), True, 1)]
 
 
 class Chunked(robowb.Method):
@@ -59,15 +63,13 @@ pathlib.Path("rewards.json").write_text(played.rows["max_reward"].to_json(orient
     return seconds, json.loads((folder / "rewards.json").read_text())
 
 
-def theirs(
-    folder: Path, episodes: int, batch: int, parallel: bool, threads: int
-) -> tuple[float, list[float]]:
+def theirs(folder: Path, batch: int, parallel: bool, threads: int) -> tuple[float, list[float]]:
     with tempfile.TemporaryDirectory() as out:
         flags = {
             "policy.path": "policy",
             "policy.device": "cpu",
             "env.type": "pusht",
-            "eval.n_episodes": episodes,
+            "eval.n_episodes": EPISODES,
             "eval.batch_size": batch,
             "eval.use_async_envs": str(parallel).lower(),
             "seed": FINAL_SEEDS[0],
@@ -86,12 +88,13 @@ def main(folder: Path) -> None:
     run = robowb.fit(Chunked(data=str(data)), out=folder / "run", steps=500, device="cpu")
     robowb.load_policy(run).save_pretrained(folder / "policy")
 
-    tried = [(20, False, cores()), (20, True, 1), (4, True, 1)]
-    trials = {own: round(theirs(folder, 20, *own)[0], 1) for own in tried}
-    print(f"lerobot-eval's seconds for 20 episodes, by (batch, parallel, threads): {trials}")
-    best = min(trials, key=trials.__getitem__)
-    contenders = {"ours": lambda: ours(folder), "peer": lambda: theirs(folder, EPISODES, *best)}
-    runs = alternate(contenders, ROUNDS)
+    contenders = {"ours": functools.partial(ours, folder)}
+    for own in SETTINGS:
+        contenders[str(own)] = functools.partial(theirs, folder, *own)
+    every = alternate(contenders, ROUNDS)
+    peers = {str(own): middle([seconds for seconds, _ in every[str(own)]]) for own in SETTINGS}
+    print(f"lerobot-eval's seconds, by (batch, parallel, threads): {peers}")
+    runs = {"ours": every["ours"], "peer": every[min(peers, key=peers.__getitem__)]}
     # A batch rounds otherwise than another, and contacts can amplify that.
     alike = np.isclose(runs["ours"][0][1], runs["peer"][0][1], atol=0.01).mean()
     if alike < 0.9:
