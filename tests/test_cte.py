@@ -150,7 +150,9 @@ def test_it_learns_effects_beside_its_controls_and_reports_them():
     page = (run.path / "report.html").read_text().partition("</section>")[0]
     assert page.count("<figcaption>query") == 6 and page.count("<figcaption>cosine") == 18
     assert page.count("data:image/png") == len(FIGURES) + 24
-    assert f"{m['effect_top1']:.1%} [" in page
+    low, high = m["effect_top1_low"], m["effect_top1_high"]
+    assert f"{m['effect_top1']:.1%} [{100 * low:.1f}, {100 * high:.1f}]" in page
+    assert f"effect_top1 is {m['effect_top1']:.3f} [{low:.3f}, {high:.3f}] (controls" in page
 
 
 def test_task_codes_sort_the_tabletop_better_than_untrained_ones():

@@ -102,7 +102,7 @@ def finding(metrics: Mapping[str, Any]) -> str:
         parts = (own for own in headline_first(metrics) if own.endswith(f"_{name}"))
         part = next((own for own in parts if is_rate(own, metrics)), None)
         if not part:
-            return said[0]
+            return said[0] + f" {BRACKETS} episodes." * ("[" in value_text(metrics, name))
         said.append(f"Of its parts, {_beside_controls(metrics, name := part)}")
     # A best reward between 0 and 1 is partial credit, as in PushT, whose papers report it.
     score = name.removesuffix("success") + "mean_max_reward"

@@ -152,8 +152,8 @@ def is_rate(name: str, names: Collection[str]) -> bool:
 
 
 def rate_parts(names: Collection[str]) -> set[str]:
-    """The names that hold the count, interval, errors or p-value of a rate or a best reward."""
-    scores = (n for n in names if is_rate(n, names) or n.endswith("mean_max_reward"))
+    """The names that hold the count, interval, errors or p-value of a rate or a score."""
+    scores = (n for n in names if is_rate(n, names) or n.endswith(("mean_max_reward", "top1")))
     return {f"{name}_{part}" for name in scores if f"{name}_low" in names for part in _PARTS}
 
 

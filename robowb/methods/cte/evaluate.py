@@ -209,6 +209,9 @@ def retrieval_metrics(seen: Seen) -> tuple[dict[str, float], dict[str, Any]]:
             wins = top1(seen[name], seen["delta"])
             metrics[f"{name}_top1"] = float(wins.mean())
             drawn["errors"][f"{name}_top1"] = clustered_error(wins, seen["window_episode"])
+        if not math.isnan(half := 1.96 * drawn["errors"]["effect_top1"]):
+            metrics["effect_top1_low"] = max(0.0, metrics["effect_top1"] - half)
+            metrics["effect_top1_high"] = min(1.0, metrics["effect_top1"] + half)
         metrics["chance_effect_top1"] = 1 / min(CANDIDATES, len(seen["delta"]))
         metrics["motionless_windows"] = int((~seen["delta"].any(1)).sum())
         for name in ("pre", "post"):
