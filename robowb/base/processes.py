@@ -133,8 +133,10 @@ def exit_quickly(forget: Callable[[], None]) -> None:
 
     Python would spend over a second on taking torch's modules apart.
     """
-    for action in reversed([forget, gc.collect, gc.freeze]):
-        atexit.register(action)
+    # The last to be registered runs first.
+    atexit.register(gc.freeze)
+    atexit.register(gc.collect)
+    atexit.register(forget)
 
 
 def kill_family(pid: int) -> None:
