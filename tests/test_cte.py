@@ -152,7 +152,7 @@ def test_it_learns_effects_beside_its_controls_and_reports_them():
     assert page.count("data:image/png") == len(FIGURES) + 24
     low, high = m["effect_top1_low"], m["effect_top1_high"]
     assert f"{m['effect_top1']:.1%} [{100 * low:.1f}, {100 * high:.1f}]" in page
-    assert f"effect_top1 is {m['effect_top1']:.3f} [{low:.3f}, {high:.3f}] (controls" in page
+    assert f"{m['effect_top1']:.3f} [{low:.3f}, {high:.3f}]</span> (controls" in page
 
 
 def test_task_codes_sort_the_tabletop_better_than_untrained_ones():

@@ -56,7 +56,7 @@ def of_journal(file):
 FIXTURES = {
     "analysis.groups.PROBES_FORMAT": ("methods/*/media/*/probes.*.json", in_json),
     "data.cache.CACHE_FORMAT": ("cache/*/*/recipe.json", in_json),
-    "data.convert.RECORD_FORMAT": ("edited/lerobot/meta/robowb.json", in_json),
+    "data.readers.lerobot_meta.RECORD_FORMAT": ("edited/lerobot/meta/robowb.json", in_json),
     "data.readers.hdf5.FLAT_FORMAT": ("dataset/data.h5", lambda file: hdf5_record(file)["format"]),
     "data.readers.webdataset.PACK_FORMAT": ("edited/webdataset/manifest.json", in_json),
     "envs.collect.COLLECTION_FORMAT": (
