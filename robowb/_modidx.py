@@ -7239,6 +7239,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'robowb.runs.rates.paired': ('runs/rates.html#paired', 'robowb/runs/rates.py'),
                                    'robowb.runs.rates.rate_parts': ('runs/rates.html#rate_parts', 'robowb/runs/rates.py'),
                                    'robowb.runs.rates.rate_text': ('runs/rates.html#rate_text', 'robowb/runs/rates.py'),
+                                   'robowb.runs.rates.share_interval': ('runs/rates.html#share_interval', 'robowb/runs/rates.py'),
                                    'robowb.runs.rates.success_interval': ('runs/rates.html#success_interval', 'robowb/runs/rates.py'),
                                    'robowb.runs.rates.t_factor': ('runs/rates.html#t_factor', 'robowb/runs/rates.py'),
                                    'robowb.runs.rates.unpaired': ('runs/rates.html#unpaired', 'robowb/runs/rates.py')},

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['CONTROLS', 'EVALUATING', 'REPEATED', 'Interval', 'success_interval', 'Paired', 'paired', 't_factor', 'mean_interval',
-           'mean_over_episodes', 'PairedMean', 'names_a_rate', 'is_rate', 'rate_parts', 'mean_text', 'rate_text',
-           'crashes_in', 'counting_crashes', 'counted', 'fold_rates', 'Unpaired', 'unpaired']
+           'share_interval', 'mean_over_episodes', 'PairedMean', 'names_a_rate', 'is_rate', 'rate_parts', 'mean_text',
+           'rate_text', 'crashes_in', 'counting_crashes', 'counted', 'fold_rates', 'Unpaired', 'unpaired']
 
 # %% ../../nbs/runs/rates.ipynb #1917b57c
 import contextvars
@@ -100,6 +100,13 @@ def mean_interval(values: Sequence[float]) -> Interval:
     variance = sum((value - mean) * (value - mean) for value in values) / (count - 1)
     half = t_factor(count - 1) * math.sqrt(variance / count)
     return Interval(mean, mean - half, mean + half)
+
+
+def share_interval(share: float, error: float) -> Interval:
+    """The normal interval for a share with a standard error, kept within 0 and 1."""
+    if math.isnan(error):
+        return Interval(share, math.nan, math.nan)
+    return Interval(share, max(0.0, share - 1.96 * error), min(1.0, share + 1.96 * error))
 
 
 def mean_over_episodes(values: Sequence[float]) -> tuple[Interval, float]:

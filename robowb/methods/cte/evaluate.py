@@ -31,6 +31,7 @@ from .losses import action_errors, episode_codes, progress
 from .model import EPISODES_AT_ONCE, TransitionEncoder
 from .networks import CONTROLS, STRIDE, window_ends
 from .stages import stage_errors
+from ...runs.rates import share_interval
 
 # %% ../../../nbs/methods/cte/evaluate.ipynb #648f0482
 CANDIDATES = 64
@@ -209,9 +210,9 @@ def retrieval_metrics(seen: Seen) -> tuple[dict[str, float], dict[str, Any]]:
             wins = top1(seen[name], seen["delta"])
             metrics[f"{name}_top1"] = float(wins.mean())
             drawn["errors"][f"{name}_top1"] = clustered_error(wins, seen["window_episode"])
-        if not math.isnan(half := 1.96 * drawn["errors"]["effect_top1"]):
-            metrics["effect_top1_low"] = max(0.0, metrics["effect_top1"] - half)
-            metrics["effect_top1_high"] = min(1.0, metrics["effect_top1"] + half)
+        _, low, high = share_interval(metrics["effect_top1"], drawn["errors"]["effect_top1"])
+        if not math.isnan(low):
+            metrics |= {"effect_top1_low": low, "effect_top1_high": high}
         metrics["chance_effect_top1"] = 1 / min(CANDIDATES, len(seen["delta"]))
         metrics["motionless_windows"] = int((~seen["delta"].any(1)).sum())
         for name in ("pre", "post"):

@@ -18,7 +18,7 @@ from ...analysis.statistics import mean_of, replicates, worst_seed
 from ...base.display import Shown, paragraph, table
 from ...base.values import several
 from ...runs.folder import RunFolder
-from ...runs.rates import Interval, mean_interval, success_interval
+from ...runs.rates import Interval, mean_interval, share_interval, success_interval
 
 # %% ../../../nbs/methods/cte/tables.ipynb #444e371c
 EFFECT_ROWS = {
@@ -45,7 +45,7 @@ def rate(runs: Sequence[RunFolder], name: str) -> Interval | None:
     if len(results) == 1 and (found := latest_probes(next(run for run in runs if run.result))):
         model = "untrained" if name.startswith("untrained") else "trained"
         error = found[1][model]["errors"].get(name.removeprefix("untrained_"))
-        low, high = (math.nan,) * 2 if error is None else mean + 1.96 * error * np.array([-1, 1])
+        return share_interval(mean, math.nan if error is None else error)
     return Interval(mean, float(np.clip(low, 0, 1)), float(np.clip(high, 0, 1)))
 
 
