@@ -208,7 +208,10 @@ def test_a_report_opens_offline_without_an_error(name, browser, request):
     ]:
         page.emulate_media(color_scheme=theme)
         page.set_viewport_size({"width": width, "height": 800})
-        whole = page.screenshot(path=SCREENSHOTS / f"report-{name}-{look}.png", full_page=True)
+        # Chromium draws a video only inside the window.
+        height = page.evaluate("document.documentElement.scrollHeight")
+        page.set_viewport_size({"width": width, "height": height})
+        whole = page.screenshot(path=SCREENSHOTS / f"report-{name}-{look}.png")
         chart = page.locator('[data-plot="chart"]').first
         assert (
             (brightness(whole) < 128) == (brightness(chart.screenshot()) < 128) == (theme == "dark")

@@ -134,10 +134,14 @@ def finish_axis(axis: Axes, title: str) -> None:
     axis.set_xlabel("step", fontsize=9)
     axis.locator_params(axis="x", nbins=5, integer=True)
     low, high = axis.dataLim.intervaly
-    if 0 < low < high / 100 and high < 1e30 and not (high <= 1 and names_a_rate(title)):
+    is_share = names_a_rate(title) and low >= 0 and high <= 1
+    if 0 < low < high / 100 and high < 1e30 and not is_share:
         axis.set_yscale("log")
     else:
         axis.ticklabel_format(axis="y", useOffset=False)
+    if is_share and low == high:
+        # Zoomed in on a flat line, the axis would show rates below 0 or above 1.
+        axis.set_ylim(-0.05, 1.05)
 
 
 def thinned(values: pd.Series, stretches: int = 2000) -> pd.Series:

@@ -129,7 +129,8 @@ def evaluations(run: RunFolder, most: int = 8) -> Shown:
             if name not in ROW_KEYS:
                 found.setdefault(prefix + name, {})[f"step {row['step']}"] = value
     # What was measured only at the end is in the result already.
-    return table([{"metric": k, **v} for k, v in found.items() if len(v) > 1 or len(steps) == 1])
+    kept = {name: values for name, values in found.items() if len(values) > 1 or len(steps) == 1}
+    return table([{"metric": name, **values} for name, values in headline_first(kept).items()])
 
 
 def parameters(run: RunFolder) -> dict[str, Any]:

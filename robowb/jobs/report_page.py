@@ -39,12 +39,20 @@ table { border-collapse: collapse; font-size: 14px; margin: 1em 0 }
 th, td { padding: 0.25em 0.6em; border-bottom: 1px solid var(--line); text-align: left }
 code, pre, figcaption { font-size: 14px }
 figcaption { opacity: 0.75 }
-.output_area, .text_cell_render { overflow-x: auto }
+summary { cursor: pointer; margin: 1em 0 }
+.output_area, .text_cell_render {
+  overflow-x: auto;
+  /* The edge has a shadow while more lies beyond it. The first layer scrolls in to cover it. */
+  background: linear-gradient(var(--paper) 0 0) right / 24px 100% no-repeat local,
+    linear-gradient(to left, #8888, transparent) right / 16px 100% no-repeat scroll;
+}
 .anchor-link, .prompt { display: none }
 @media (max-width: 730px) {
   img[data-plot] { max-width: 1000px !important; zoom: 0.53 }
   nav::after { content: "Wide charts and tables scroll sideways."; opacity: 0.75 }
   header p { font-size: 16px }
+  table, table code { font-size: 12px }
+  th, td { padding: 0.25em 0.45em }
 }
 @media (prefers-color-scheme: dark) {
   :root { --ink: #e4e6e9; --paper: #141414; --line: #3a3d44; --box: #1d2a37 }
@@ -53,6 +61,8 @@ figcaption { opacity: 0.75 }
 </style>
 """
 _HEADING = re.compile(r'<h([1-5]) id="[^"]*">(.*?)(?:<a class="anchor-link".*?</a>)?</h\1>')
+_TABLE = re.compile(r"<table.*?</table>", re.DOTALL)
+_MOST_OPEN_ROWS = 50
 _PNG = re.compile(r'src="data:image/png;base64,([\w+/]{400})')
 
 
@@ -74,6 +84,14 @@ def _marked(image: re.Match[str]) -> str:
     return f'data-plot="{kind}" {image[0]}' if kind else image[0]
 
 
+def _folded(table: re.Match[str]) -> str:
+    """A table, behind a line that opens it if it is long."""
+    rows = table[0].count("</tr>") - 1
+    if rows <= _MOST_OPEN_ROWS:
+        return table[0]
+    return f"<details><summary>A table of {rows:,} rows</summary>{table[0]}</details>"
+
+
 def report_page(title: str, finding: str, sections: Sequence[str]) -> str:
     """The whole page. The sections' headings move one level down, and make the contents."""
     listed = []
@@ -92,5 +110,5 @@ def report_page(title: str, finding: str, sections: Sequence[str]) -> str:
         f"{_HEAD}<title>{html.escape(title)}</title>\n"
         f"<header><h1>{html.escape(title)}</h1>{paragraph(finding).html}</header>\n"
         f"<nav><strong>Contents</strong><ul>{''.join(items)}</ul></nav>\n"
-        f"{_PNG.sub(_marked, body)}\n</html>\n"
+        f"{_PNG.sub(_marked, _TABLE.sub(_folded, body))}\n</html>\n"
     )

@@ -82,13 +82,30 @@ def controls_text(results: Sequence[Mapping[str, Any]], name: str) -> str:
         key = f"{control}_{name}"
         values = [own.get(key) for own in results]
         if numbers := [own for own in values if own is not None]:
-            mean = {**results[0], key: statistics.fmean(numbers)}
-            controls.append(f"{label} {value_text(mean, key, interval=False)}")
+            # In the metric's own place, the control gets the same unit and digits.
+            mean = {**results[0], name: statistics.fmean(numbers)}
+            controls.append(f"{label} {value_text(mean, name, interval=False)}")
     return f" (controls: {', '.join(controls)})" if controls else ""
 
 
 def _beside_controls(metrics: Mapping[str, Any], name: str) -> str:
     return f"{name} is {value_text(metrics, name)}{controls_text([metrics], name)}."
+
+
+def _rates_behind(metrics: Mapping[str, Any], name: str) -> list[str]:
+    """The policy's own rates of a summary such as `success`, or the one that pools them."""
+    rates = [
+        own
+        for own in headline_first(metrics)
+        if own.endswith(f"_{name}") and is_rate(own, metrics) and metrics[own] is not None
+        # Only a control is tested against the policy.
+        if f"{own}_p" not in metrics
+    ]
+    episodes = {own: metrics[f"{own}_episodes"] for own in rates}
+    total = sum(episodes.values())
+    pooled = [own for own in rates if 2 * episodes[own] == total and metrics[own] == metrics[name]]
+    # Two tasks with the same result are not each other's pool.
+    return pooled if len(pooled) == 1 else rates
 
 
 def finding(metrics: Mapping[str, Any]) -> str:
@@ -98,12 +115,16 @@ def finding(metrics: Mapping[str, Any]) -> str:
         return ""
     said = [_beside_controls(metrics, name)]
     if not rate:
-        # A summary, such as the mean over several robots, has no interval. Its first part has.
-        parts = (own for own in headline_first(metrics) if own.endswith(f"_{name}"))
-        part = next((own for own in parts if is_rate(own, metrics)), None)
-        if not part:
+        if not (rates := _rates_behind(metrics, name)):
             return said[0] + f" {BRACKETS} episodes." * ("[" in value_text(metrics, name))
-        said.append(f"Of its parts, {_beside_controls(metrics, name := part)}")
+        lowest = min(rates, key=metrics.__getitem__)
+        if len(rates) == 1 and metrics[lowest] == metrics[name]:
+            said = [_beside_controls(metrics, lowest)]
+        else:
+            # A mean over several robots has no interval of its own.
+            which = f"As the lowest of {len(rates)} rates, " * (len(rates) > 1)
+            said.append(which + _beside_controls(metrics, lowest))
+        name = lowest
     # A best reward between 0 and 1 is partial credit, as in PushT, whose papers report it.
     score = name.removesuffix("success") + "mean_max_reward"
     if (metrics[name] or 0) + 1e-6 < (metrics.get(score) or 0) <= 1:
