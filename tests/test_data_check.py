@@ -5,7 +5,7 @@ import pytest
 from files import flat, wandering
 from recordings import TOP, real, record, write_video
 
-from robowb import open_dataset
+from robowb import open_arrays, open_dataset
 
 ROWS, THIRD = 200, slice(80, 120)
 
@@ -122,6 +122,13 @@ def test_a_camera_that_freezes_is_found_through_a_lossy_codec(codec):
         pictures = [scene[:, 3 * place :][:, :64].copy() for place in places]
         write_video(root / f"videos/chunk-000/{TOP}/episode_{number:06d}.mp4", pictures, 10, codec)
     assert found_in(open_dataset(root))["frozen camera"] == [1]
+
+
+def test_motion_along_one_axis_is_not_in_other_units():
+    wave = np.sin(np.arange(50) / 5)[:, None]
+    sizes = [[1, 1], [1.1, 0.9], [0.9, 1.2], [1.2, 1.1], [1, 0.001], [0.001, 0.001]]
+    episodes = open_arrays([{"action": wave * size} for size in sizes])
+    assert found_in(episodes)["other units"] == [5]
 
 
 NEW_KINDS = {"black camera", "frozen camera", "frozen actions", "action copies state"}

@@ -170,13 +170,14 @@ def _other_units(episodes: BaseEpisodes, what: str, numbers: ColumnValues) -> It
     # Only a dimension that most episodes use has a usual size.
     used = usual_spread > 1e-5
     for number, size, spread in zip(episodes.ids, sizes[:, used], spreads[:, used], strict=True):
-        for word, power in [("larger", 1), ("smaller", -1)]:
+        # One dimension alone is small whenever the robot happens to move along another axis.
+        for word, power, fewest in [("larger", 1, 1), ("smaller", -1, min(2, used.sum()))]:
             with np.errstate(divide="ignore"):
                 factors = (size / usual_size[used]) ** power
                 wider = (spread / usual_spread[used]) ** power
             far = factors[(factors > OTHER_UNITS) & (wider > OTHER_UNITS / 4) & np.isfinite(wider)]
             if len(far) and (np.abs(np.log(far / np.median(far))) < 1).sum() >= max(
-                used.sum() / 3, 1
+                used.sum() / 3, fewest
             ):
                 yield Finding(
                     "warning",
