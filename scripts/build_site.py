@@ -65,6 +65,7 @@ def configuration(readme: str) -> dict[str, Any]:
             "html": {
                 "theme": "default",
                 "toc": True,
+                "toc-expand": 2,
                 "code-overflow": "wrap",
                 "html-math-method": "mathml",
             }
