@@ -361,6 +361,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'robowb.base.files._take': ('base/files.html#_take', 'robowb/base/files.py'),
                                    'robowb.base.files._try_lock': ('base/files.html#_try_lock', 'robowb/base/files.py'),
                                    'robowb.base.files.absolute': ('base/files.html#absolute', 'robowb/base/files.py'),
+                                   'robowb.base.files.check_format': ('base/files.html#check_format', 'robowb/base/files.py'),
                                    'robowb.base.files.check_writable': ('base/files.html#check_writable', 'robowb/base/files.py'),
                                    'robowb.base.files.claimed': ('base/files.html#claimed', 'robowb/base/files.py'),
                                    'robowb.base.files.claims': ('base/files.html#claims', 'robowb/base/files.py'),

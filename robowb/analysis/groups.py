@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import BadInput
 from ..base.files import digest, read_json, to_json, write_json
 from ..base.secrets import anonymous
 from ..base.values import some
@@ -274,9 +273,7 @@ def latest_probes(run: RunFolder) -> tuple[Path, dict[str, Any]] | None:
         for seeds in ("final", "curve") if run.result else ("curve",):
             file = run.path / "media" / step_name(row["step"]) / f"probes.{seeds}.json"
             if file.exists():
-                if (found := read_json(file))["format"] > PROBES_FORMAT:
-                    raise BadInput(f"A later robowb wrote {file}. Upgrade robowb to open it.")
-                return file.parent, found
+                return file.parent, read_json(file, PROBES_FORMAT)
     return None
 
 

@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['BEAT_SECONDS', 'SILENT_SECONDS', 'Damaged', 'absolute', 'sync', 'write_atomic', 'log_ending', 'check_writable',
-           'permit_as_folder', 'new_folder', 'plain', 'to_json', 'write_json', 'read_json', 'file_digest', 'digest',
-           'Claim', 'claims', 'claimed', 'locked', 'is_locked', 'private_folders', 'private_folder']
+           'permit_as_folder', 'new_folder', 'plain', 'to_json', 'write_json', 'check_format', 'read_json',
+           'file_digest', 'digest', 'Claim', 'claims', 'claimed', 'locked', 'is_locked', 'private_folders',
+           'private_folder']
 
 # %% ../../nbs/base/files.ipynb #06d22e0f
 import contextlib
@@ -134,21 +135,27 @@ def write_json(path: Path, value: Any, durable: bool = True, parents: bool = Tru
     write_atomic(path, to_json(value, indent=2) + "\n", durable, parents)
 
 
+def check_format(what: object, found: Any, newest: int) -> None:
+    """Refuse what a later robowb has stored, since its content may mean something else."""
+    if not isinstance(found, int):
+        raise Damaged(f"{what} is damaged: its format is not a number. Restore it from a copy.")
+    if found > newest:
+        raise BadInput(
+            f"{what} has format {found}, and this robowb reads formats up to {newest}. "
+            "Upgrade robowb to open it."
+        )
+
+
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     """The object in a JSON file. One in a later format than `newest_format` is refused."""
     try:
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
-        if newest_format is not None and not isinstance(content.get("format", 0), int):
-            raise ValueError("its format is not a number")
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {error}. Restore it from a copy.") from None
-    if newest_format is not None and content.get("format", 0) > newest_format:
-        raise BadInput(
-            f"{path} has format {content['format']}, and this robowb reads formats up to "
-            f"{newest_format}. Upgrade robowb to open it."
-        )
+    if newest_format is not None:
+        check_format(path, content.get("format", 0), newest_format)
     return content
 
 # %% ../../nbs/base/files.ipynb #de3ba948

@@ -33,7 +33,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from ..base.errors import BadInput, check_names
-from ..base.files import digest, file_digest, plain
+from ..base.files import check_format, digest, file_digest, plain
 from ..base.progress import shown
 from robowb.base.secrets import (
     anonymous,
@@ -293,8 +293,7 @@ def restore_method(
     run: Path, entry: Mapping[str, Any], changes: Mapping[str, Any], live: Method | None = None
 ) -> Method:
     """The method that a run was trained with, or a copy of `live`, with some fields changed."""
-    if entry["format"] > METHOD_FORMAT:
-        raise BadInput(f"A later robowb stored the method of {run}. Upgrade robowb to load it.")
+    check_format(f"The method of {run}", entry["format"], METHOD_FORMAT)
     cls: Any
     attributes: dict[str, Any]
     objects: dict[str, Any] = {}

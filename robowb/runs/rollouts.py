@@ -30,7 +30,7 @@ from robowb.base.display import (
     video,
 )
 from ..base.errors import BadInput, check_names
-from ..base.files import Damaged, absolute, check_writable, to_json, write_atomic
+from ..base.files import Damaged, absolute, check_format, check_writable, to_json, write_atomic
 from ..base.progress import note, shown
 from ..base.values import convert, last_line, several
 from .checkpoints import best_records, step_name
@@ -565,8 +565,7 @@ class Rollouts:
             path = files[0]
         try:
             stored = [json.loads(line) for line in path.read_bytes().splitlines()]
-            if stored[0]["format"] > ROLLOUTS_FORMAT:
-                raise BadInput(f"A later robowb wrote {path}. Upgrade robowb to open it.")
+            check_format(path, stored[0]["format"], ROLLOUTS_FORMAT)
             stored = [{"repeated": False, "max_reward": None} | row for row in stored]
             names = [*COLUMNS, *["note"] * _are_judged_by_hand(stored)]
             rows = [{name: row[name] for name in names} for row in stored]

@@ -22,7 +22,7 @@ import hdf5plugin  # noqa: F401  (registers Blosc, which published files use)
 import numpy as np
 from numpy.typing import NDArray
 
-from ...base.errors import BadInput
+from ...base.files import check_format
 from robowb.data.images import (
     Depth,
     Picture,
@@ -284,8 +284,7 @@ class Hdf5File:
 # %% ../../../nbs/data/readers/hdf5.ipynb #eb6ed0ca
 def _own_record(file: Any) -> dict[str, Any]:
     record: dict[str, Any] = parse_json(file.attrs.get("robowb", "{}"))
-    if record.get("format", 1) > FLAT_FORMAT:
-        raise BadInput(f"A later robowb wrote {file.filename}. Upgrade robowb to open it.")
+    check_format(file.filename, record.get("format", 1), FLAT_FORMAT)
     return record
 
 

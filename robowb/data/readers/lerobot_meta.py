@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...base.errors import BadInput
+from ...base.files import check_format
 from ...base.progress import shown
 from ...base.values import convert
 from ..images import Depth
@@ -245,8 +246,9 @@ class Metadata:
         self._wrong_templates: set[str] = set()
         #: What robowb has recorded, if it wrote the dataset.
         self.record = self._optional("robowb.json")
-        if self.record.get("format", RECORD_FORMAT) != RECORD_FORMAT:
-            raise BadInput(f"A later robowb wrote {shown(self.root)}. Upgrade robowb to open it.")
+        check_format(
+            shown(self.root / "meta/robowb.json"), self.record.get("format", 1), RECORD_FORMAT
+        )
         self.annotations = self._annotations()
 
     def _optional(self, name: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from lerobot.processor import make_default_pre_post_processors
 from torch import Tensor, nn
 
 from ....base.errors import BadInput
+from ....base.files import check_format
 from ..config import SCRATCH, STATE, PolicyConfig, Robot
 from ....policy.lerobot_keys import camera_bytes, camera_keys, check_served_features
 
@@ -58,8 +59,7 @@ class RobowbVLAConfig(PreTrainedConfig):  # type: ignore[misc]
     )
 
     def validate_features(self) -> None:
-        if self.format > EXPORT_FORMAT:
-            raise BadInput("A later robowb exported this policy. Upgrade robowb to load it.")
+        check_format("This exported policy", self.format, EXPORT_FORMAT)
         if not self.robot:
             raise BadInput(
                 "A robowb_vla policy starts from a run. Export one with "
