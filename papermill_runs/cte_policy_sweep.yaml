@@ -8,7 +8,6 @@ parameters:
   relative: [0, 1]
   execute: 4
   steps: 4000
-  precision: bf16
   eval_every: 0
   eval_episodes: 100
 grid:

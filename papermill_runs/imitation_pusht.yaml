@@ -6,5 +6,4 @@ inputs: state
 angles: [4]
 relative: true
 steps: 16000
-precision: bf16
 eval_every: 0

@@ -10,5 +10,4 @@ state_noise: 0
 draws: 3
 steps: 30000
 batch_size: 64
-precision: bf16
 eval_every: 0

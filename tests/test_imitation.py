@@ -118,7 +118,7 @@ def test_the_benchmarks_file_runs_on_a_zarr_and_a_plain_gym_loop_gets_the_same_s
 
     file = ROOT / "papermill_runs/imitation_pusht.yaml"
     given = parse_yaml(file.read_text(), file) | {"preset": "smoke", "data": "pusht.zarr"}
-    given |= {"episodes": 3, "steps": 100, "precision": "fp32", "eval_episodes": 3}
+    given |= {"episodes": 3, "steps": 100, "eval_episodes": 3}
     method, options = robowb.configure(Imitation, given | {"env_options": {"max_steps": 30}})
     run = robowb.fit(method, out="run", device="cpu", **options)
     played = run.rollouts().rows.query("policy == 'policy'")

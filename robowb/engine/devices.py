@@ -242,7 +242,10 @@ def torch_settings(options: Options, rank: int = 0) -> Iterator[torch.device]:
             if options.precision == "bf16":
                 undo.enter_context(float32_convolutions())
                 if not rank and not _cpu_has_bf16():
-                    note("Warning: this CPU has no bf16 instructions. precision='fp32' is faster.")
+                    note(
+                        "Warning: this CPU has no bf16 instructions, so training can take many "
+                        "times as long. To avoid that, start a new run with precision='fp32'."
+                    )
             yield torch.device("cpu")
             return
         device = torch.device("cuda", options.devices[rank])
