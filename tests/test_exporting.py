@@ -96,7 +96,7 @@ def test_somebody_elses_export_needs_consent_here_and_in_lerobot(monkeypatch, tm
     demonstrations()
     robowb.fit(Chunks(), out="run", **QUICK)
     said = cli("export", "run", "--out", "folder", "--ensemble", "true").stderr
-    assert "lerobot-policy-server cannot serve" in said and "history" in said
+    assert "except for lerobot-policy-server" in said and "history" in said
     assert robowb.load_policy("folder").ensemble == 0.01
 
     agreed = PreTrainedConfig.from_pretrained("folder", trust_remote_code=True)

@@ -80,7 +80,8 @@ def test_timestamps_that_start_late_shift_nothing():
     root = record("set", THREE)
     edit_table(root / ROWS, lambda row: row | {"timestamp": row["timestamp"] + 0.1})
     assert_aligned(episodes := open_dataset(root), THREE)
-    assert found(episodes, "late start")[0].episodes == [0, 1, 2]
+    (late,) = found(episodes, "late start")
+    assert late.episodes == [0, 1, 2] and late.problem == "time starts at 0.100 s, and not at 0."
 
 
 @pytest.mark.parametrize("late", [0, 0.1])

@@ -49,6 +49,7 @@ def test_runs_and_folders_play_the_runs_own_episodes_and_join_its_table(runs):
 
     cli("report", "played", "--export", "tables")
     page = Path("played/report.html").read_text()
+    assert "no curves" in page and "Faint lines" not in page
     assert "Policies on the same episodes" in page and "<video" in page
     assert "outside" in Path("tables/summary.tex").read_text()
 

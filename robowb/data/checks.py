@@ -389,10 +389,8 @@ def _timestamps(episodes: BaseEpisodes) -> Iterator[Finding]:
             file,
         )
     if len(late := np.flatnonzero(np.abs(times[firsts]) * episodes.fps > 0.5)):
-        problem = (
-            f"time does not start at 0, but at {times[firsts[late[0]]]:.3f} s in the first of "
-            "these."
-        )
+        low, high = (f"{pick(times[firsts[late]]):.3f}" for pick in (min, max))
+        problem = f"time starts at {low if low == high else f'{low} to {high}'} s, and not at 0."
         remedy = (
             "None is needed here: rows and frames are paired by position. Other loaders may shift "
             "them."

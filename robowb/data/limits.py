@@ -82,7 +82,8 @@ def report(findings: Iterable[Finding], most: int = 5) -> str:
         groups.setdefault((finding.level, finding.kind, finding.remedy), []).append(finding)
     lines = []
     for (level, kind, remedy), group in groups.items():
-        lines += [f"{level}: {kind}", *(f"  {finding}" for finding in group[:most])]
+        count = f" ({len(group):,})" * (len(group) > 1)
+        lines += [f"{level}: {kind}{count}", *(f"  {finding}" for finding in group[:most])]
         if rest := group[most:]:
             where = ids_text(number for finding in rest for number in finding.episodes)
             lines.append(f"  and {len(rest):,} more{where and f', in {where}'}")

@@ -154,8 +154,8 @@ def tell_of_server(policy: Any) -> None:
         policy.chunk_inference_spec()
     except ValueError as error:
         note(
-            f"lerobot-policy-server cannot serve this policy: {error} That does not affect "
-            "LeRobot's other commands, or robowb.load_policy."
+            "robowb.load_policy and LeRobot's commands can run this policy, except for "
+            f"lerobot-policy-server: {error}"
         )
 
 
