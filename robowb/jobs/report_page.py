@@ -46,6 +46,9 @@ summary { cursor: pointer; margin: 1em 0 }
   background: linear-gradient(var(--paper) 0 0) right / 24px 100% no-repeat local,
     linear-gradient(to left, #8888, transparent) right / 16px 100% no-repeat scroll;
 }
+/* A wide table may use the page's right margin. */
+.output_area:has(table) { margin-right: min(0px, 530px - 50vw) }
+.output_area p { max-width: 1000px }
 .anchor-link, .prompt { display: none }
 @media (max-width: 730px) {
   img[data-plot] { max-width: 1000px !important; zoom: 0.53 }
