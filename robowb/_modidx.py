@@ -752,6 +752,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'robowb.data.checks._order': ('data/checks.html#_order', 'robowb/data/checks.py'),
                                     'robowb.data.checks._other_units': ('data/checks.html#_other_units', 'robowb/data/checks.py'),
                                     'robowb.data.checks._own_subsets': ('data/checks.html#_own_subsets', 'robowb/data/checks.py'),
+                                    'robowb.data.checks._range_text': ('data/checks.html#_range_text', 'robowb/data/checks.py'),
                                     'robowb.data.checks._scan': ('data/checks.html#_scan', 'robowb/data/checks.py'),
                                     'robowb.data.checks._timestamps': ('data/checks.html#_timestamps', 'robowb/data/checks.py'),
                                     'robowb.data.checks.camera_faults': ('data/checks.html#camera_faults', 'robowb/data/checks.py'),

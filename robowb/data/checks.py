@@ -9,7 +9,7 @@ __all__ = ['PAUSE_SECONDS', 'PAUSED', 'OTHER_UNITS', 'DARKEST', 'CODEC_NOISE', '
 # %% ../../nbs/data/checks.ipynb #6f181338
 import collections
 import html
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,12 @@ def stretch_text(steps: range, length: int, fps: float | None) -> str:
     seconds = f" ({len(steps) / fps:.1f} s)" if fps else ""
     return f"in steps {steps[0]}-{steps[-1]} of {length:,}{seconds}"
 
+
+def _range_text(values: Collection[float], spec: str) -> str:
+    """Such as `5% to 12%`, or `5%` if both ends read the same."""
+    low, high = format(min(values), spec), format(max(values), spec)
+    return low if low == high else f"{low} to {high}"
+
 # %% ../../nbs/data/checks.ipynb #c122cd9c
 def _idle(episodes: BaseEpisodes, state: ColumnValues, action: ColumnValues) -> Iterator[Finding]:
     never = []
@@ -71,10 +77,9 @@ def _idle(episodes: BaseEpisodes, state: ColumnValues, action: ColumnValues) -> 
         elif share >= PAUSED:
             paused[number] = share
     if paused:
-        low, high = (f"{pick(paused.values()):.0%}" for pick in (min, max))
         problem = (
             f"the robot idles in pauses of {PAUSE_SECONDS} s or more, in which its action does not "
-            f"change. They take {low if low == high else f'{low} to {high}'} of an episode."
+            f"change. They take {_range_text(paused.values(), '.0%')} of an episode."
         )
         yield Finding("warning", "idle stretch", problem, _TRIM, list(paused))
     if never:
@@ -389,8 +394,7 @@ def _timestamps(episodes: BaseEpisodes) -> Iterator[Finding]:
             file,
         )
     if len(late := np.flatnonzero(np.abs(times[firsts]) * episodes.fps > 0.5)):
-        low, high = (f"{pick(times[firsts[late]]):.3f}" for pick in (min, max))
-        problem = f"time starts at {low if low == high else f'{low} to {high}'} s, and not at 0."
+        problem = f"time starts at {_range_text(times[firsts[late]], '.3f')} s, and not at 0."
         remedy = (
             "None is needed here: rows and frames are paired by position. Other loaders may shift "
             "them."
